@@ -1,0 +1,1 @@
+"""Caption files, images, vocabulary, the feature cache, batches and generated scenes."""

@@ -1,0 +1,25 @@
+"""The product's own error and warning."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class CaptionError(Exception):
+    """A mistake that the user can put right. The message names the cause and the remedy."""
+
+
+class CaptionWarning(UserWarning):
+    """Something the user should know about, which does not stop the work."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CaptionWarning, stacklevel=3)
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> CaptionError:
+    """The error for a name that is not one of `known`, suggesting the nearest."""
+    names = list(known)
+    near = difflib.get_close_matches(str(name), names, n=1)
+    remedy = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(names)}."
+    return CaptionError(f"Unknown {kind} {name!r}. {remedy}")
