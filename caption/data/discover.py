@@ -1,0 +1,84 @@
+"""Finding the caption files in a data set's folder."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from caption.data import names, splits
+from caption.errors import CaptionError
+
+_TEXT = r"\.(?:csv|tsv|tab|txt|token|json|jsonl|ndjson)"
+_DEPTH = 2
+# The usual names of caption files. The first kind that is present is read.
+_USUAL = (
+    r"dataset_(?:coco|flickr8k|flickr30k)\.json",
+    r"captions_(?:train|val|test)2017\.json",
+    r"captions_(?:train|val|test)2014\.json",
+    r"flickr8k\.token\.txt|results_\d+\.token",
+    rf"captions{_TEXT}",
+    r"metadata\.(?:jsonl|csv)",
+    r"results\.csv",
+)
+_NOT_CAPTIONS = re.compile(r"regions\.json|(?:readme|licen[cs]e|instances_|person_keypoints_).*")
+
+
+def candidates(files: list[str]) -> list[str]:
+    """Those of a folder's files that could hold the captions of many images."""
+    stems = {names.without_suffix(names.fold(file)) for file in files if names.is_image(file)}
+    return [
+        file
+        for file in files
+        if file.count("/") <= _DEPTH
+        and re.search(f"{_TEXT}$", file, re.IGNORECASE)
+        and names.fold(file).removesuffix(".txt") not in stems
+        and names.fold(file).removesuffix(".txt").rpartition(".")[0] not in stems
+        and not _NOT_CAPTIONS.fullmatch(names.base(file).lower())
+    ]
+
+
+def by_usual_name(folder: Path, files: list[str]) -> tuple[list[str], list[str]]:
+    """The files to read, and others with a usual name that they outrank."""
+    kinds = [[f for f in files if re.fullmatch(usual, names.base(f), re.IGNORECASE)] for usual in _USUAL]
+    present = [kind for kind in kinds if kind]
+    if not present:
+        return [], []
+    return _one_data_set(folder, present[0]), [file for kind in present[1:] for file in kind]
+
+
+def by_content(folder: Path, files: list[str], check: Callable[[Path], object]) -> list[str]:
+    """The files that `check` accepts. Where it refuses them all, the likeliest one's error is raised."""
+    readable = []
+    errors = []
+    for file in sorted(files, key=lambda file: "caption" not in file.lower()):
+        try:
+            check(folder / file)
+            readable.append(file)
+        except CaptionError as error:
+            # A split's captions must not vanish because their file is damaged and the others are sound.
+            if splits.in_path(file) and any(_same_series(file, other) for other in files):
+                raise
+            errors.append(error)
+    if errors and not readable:
+        raise CaptionError(f"Found no usable caption file in {folder}. {errors[0]}")
+    return _one_data_set(folder, readable)
+
+
+def _same_series(file: str, other: str) -> bool:
+    """Whether two files, which are not lists of names, are named alike but for their split."""
+
+    def pattern(path: str) -> str:
+        return re.sub("[A-Za-z]+", lambda word: "" if splits.named(word[0]) else word[0], path)
+
+    return file != other and pattern(file) == pattern(other) and not splits.list_split(names.base(file))
+
+
+def _one_data_set(folder: Path, files: list[str]) -> list[str]:
+    """Several files are one data set when each belongs to a different split."""
+    level = min((file.count("/") for file in files), default=0)
+    files = [file for file in files if file.count("/") == level]
+    labels = {splits.in_path(file) for file in files}
+    if len(files) > 1 and (None in labels or len(labels) < len(files)):
+        raise CaptionError(
+            f"{folder} holds several caption files: {', '.join(files[:10])}. Give the path of the one to read."
+        )
+    return files

@@ -1,0 +1,39 @@
+"""Token files: a line per caption, `a.jpg#0`, white space, then the caption exactly as it stands."""
+
+import re
+from pathlib import Path
+
+from caption.data import names
+from caption.data.formats.listing import Listing, excerpt
+
+_NUMBERED = re.compile(r"([^\t#]+(?:#\w+)?#\d+)(?:\s+(.*))?")
+_PLAIN = re.compile(rf"([^\t]+?\.(?:{'|'.join(sorted(names.IMAGE_SUFFIXES))}))(?:\s+(.*))?", re.IGNORECASE)
+_FORMATS = {"flickr8k.token.txt": "flickr8k", "results_20130124.token": "flickr30k"}
+
+
+def first_lines(text: str) -> list[str]:
+    return [line.strip() for line in text[: 1 << 16].split("\n") if line.strip()][:100]
+
+
+def is_numbered(text: str) -> bool:
+    """Whether the file's lines start with a name and a caption number."""
+    lines = first_lines(text)
+    matches = [match[1] for match in map(_NUMBERED.fullmatch, lines) if match]
+    # In `a.jpg,player #7 runs` the number belongs to the caption.
+    return 2 * sum(not re.search(r"\s#|\.\w+\s*[,;|]", name) for name in matches) >= len(lines) > 0
+
+
+def is_plain(text: str) -> bool:
+    """Whether the file's lines start with an image's name and a space."""
+    lines = first_lines(text)
+    return 2 * sum(bool(_PLAIN.fullmatch(line)) for line in lines) >= len(lines) > 0
+
+
+def read(text: str, path: Path, numbered: bool) -> Listing:
+    listing = Listing(_FORMATS.get(path.name.lower(), "tokens"), path)
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if match := (numbered and _NUMBERED.fullmatch(line)) or _PLAIN.fullmatch(line):
+            listing.add(number, match[1], [match[2]])
+        elif line:
+            listing.note(number, f"{excerpt(line)} is not an image's name and a caption; left out.")
+    return listing

@@ -1,0 +1,56 @@
+"""Finding the file that a caption file means by an image's name."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from caption.data import folders, names
+
+_DEPTH = 3
+
+
+class Locator:
+    """Looks where the name points, then by file name among the folders below the roots."""
+
+    def __init__(self, roots: Sequence[Path], wanted: Iterable[str]) -> None:
+        self._roots = roots
+        self._wanted = wanted
+        self._uses: Counter[str] = Counter()
+        self._indexes: dict[Path, dict[str, list[str]]] = {}
+
+    def find(self, name: str, folder: str) -> list[Path]:
+        """The best matches: none for a missing image, several for an ambiguous name."""
+        relative = f"{folder}/{name}" if folder and not name.startswith("/") else name
+        for root in self._roots:
+            path = root / relative
+            if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an over-long name)
+                return [path]
+            if matches := self._search(root, names.fold(relative)):
+                return [root / match for match in matches]
+        return []
+
+    def _search(self, root: Path, name: str) -> list[str]:
+        if not self._uses:
+            self._uses.update(names.fold(names.base(wanted)) for wanted in self._wanted)
+        parts = name.split("/")[::-1]
+        ranks = {}
+        for file in self._index(root).get(parts[0], ()):
+            have = names.fold(file).split("/")[::-1]
+            agree = [a == b for a, b in zip(parts[1:], have[1:], strict=False)]
+            shared = [*agree, False].index(False)
+            # Where several images share a file name, dogs/1.jpg must never be taken for cats/1.jpg.
+            if self._uses[parts[0]] == 1 or len(parts) == 1 or shared:
+                ranks[file] = (shared, -len(have))
+        best = max(ranks.values(), default=None)
+        return [file for file, rank in ranks.items() if rank == best]
+
+    def _index(self, root: Path) -> dict[str, list[str]]:
+        """The images below `root`, by file name with and without its suffix."""
+        if root not in self._indexes:
+            index = self._indexes[root] = {}
+            for file in filter(names.is_image, folders.walk(root, _DEPTH)):
+                key = names.fold(names.base(file))
+                index.setdefault(key, []).append(file)
+                index.setdefault(names.without_suffix(key), []).append(file)
+        return self._indexes[root]

@@ -1,0 +1,189 @@
+"""Reading a data set from its folder or its caption file."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from caption.data import discover, folders, names, splits
+from caption.data.dataset import SPLITS, Dataset, Example
+from caption.data.formats import sidecars
+from caption.data.formats.columns import ColumnNames
+from caption.data.formats.detect import read_file
+from caption.data.formats.listing import Entry, Listing, counted
+from caption.data.locate import Locator
+from caption.errors import CaptionError
+
+# A caption file in a folder of such a name has its images in a folder beside that one.
+_TEXT_FOLDER = re.compile(r"annotations?|captions?|labels?|(?:.*[_-])?text", re.IGNORECASE)
+
+
+def read_dataset(
+    path: str | Path,
+    images: str | Path | None = None,
+    *,
+    need_images: bool = True,
+    image_column: str | None = None,
+    caption_column: str | None = None,
+    split_column: str | None = None,
+    encoding: str | None = None,
+) -> Dataset:
+    """Read the data set at `path`, whose images are in or below `images`, by default beside the captions.
+
+    With `need_images`, images whose files are missing are left out; none is decoded. An image's split
+    does not depend on `need_images`.
+    """
+    path = Path(path)
+    images = None if images is None else Path(images)
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an over-long name)
+        raise CaptionError(f"{path} does not exist. Give a data set's folder or its caption file.")
+    if images is not None and not os.path.isdir(images):  # noqa: PTH112
+        raise CaptionError(f"--images {images} is not a folder. Give the folder that holds the images.")
+    wanted = ColumnNames(image_column, caption_column, split_column)
+    if path.is_dir():
+        listing, home = _read_folder(path, images, wanted, encoding), path
+    else:
+        listing, home = read_file(path, wanted, encoding), path.parent
+    roots = [images] if images else [home]
+    if not images and _TEXT_FOLDER.fullmatch(home.absolute().name):
+        roots.append(home.absolute().parent)
+
+    _assign_splits(listing, _list_places(listing.path, home, images))
+    paths = _locate(listing, roots) if need_images else None
+    examples: dict[str, list[Example]] = {split: [] for split in SPLITS}
+    for name, entry in sorted(listing.entries.items()):
+        if entry.splits and (paths is None or name in paths):
+            file = roots[0].joinpath(entry.folder, name) if paths is None else paths[name]
+            image_id = name if entry.image_id is None else entry.image_id
+            examples[entry.splits[0]].append(Example(name, file, tuple(entry.captions), image_id))
+    found = {split: tuple(members) for split, members in examples.items()}
+    return Dataset(listing.format, listing.path, found, tuple(listing.problems))
+
+
+def summarise(dataset: Dataset) -> dict[str, Any]:
+    """The format, each split's numbers of images and captions, and the problems."""
+    sizes = {
+        split: {"images": len(examples), "captions": sum(len(example.captions) for example in examples)}
+        for split, examples in dataset.splits.items()
+    }
+    return {"format": dataset.format, "splits": sizes, "problems": list(dataset.problems)}
+
+
+def dump(dataset: Dataset) -> Iterator[dict[str, Any]]:
+    """A record for each image, sorted by name, with the captions as they were written."""
+    examples = [(example, split) for split, members in dataset.splits.items() for example in members]
+    for example, split in sorted(examples, key=lambda pair: pair[0].name):
+        yield {"image": example.name, "split": split, "captions": list(example.captions)}
+
+
+def _read_folder(folder: Path, images: Path | None, wanted: ColumnNames, encoding: str | None) -> Listing:
+    files = list(folders.walk(folder, 3))
+    candidates = discover.candidates(files)
+    chosen, outranked = discover.by_usual_name(folder, candidates)
+    if not chosen:
+        files = list(folders.walk(folder)) if any(file.count("/") == 3 for file in files) else files
+        pairs = sidecars.pair(files, list(folders.walk(images)) if images else files)
+        paired = sum(text is not None for text in pairs.values())
+        if paired and (2 * paired >= len(pairs) or not candidates):
+            listing = sidecars.read(folder, files, pairs, encoding)
+            if listing.entries:
+                return listing
+        chosen = discover.by_content(folder, candidates, lambda file: read_file(file, wanted, encoding))
+    if not chosen:
+        raise CaptionError(
+            f"Found no captions in {folder}. Give the caption file (CSV, TSV, JSON, JSON Lines or a token "
+            "file) as the data and this folder as --images, or put a .txt file beside each image."
+        )
+    listing = _merge({file: read_file(folder / file, wanted, encoding) for file in chosen})
+    listing.problems += [
+        f"{folder / file} is not read; give its path to read it instead." for file in outranked
+    ]
+    return listing
+
+
+def _merge(parts: dict[str, Listing]) -> Listing:
+    """One listing from the files of a folder, each of which may stand for a split."""
+    first = next(iter(parts.values()))
+    merged = Listing("huggingface" if first.path.stem.lower() == "metadata" else first.format, first.path)
+    homes = {file: file.rpartition("/")[0] for file in parts}
+    # Where names repeat across folders, train/1.jpg and test/1.jpg are different images.
+    uses = Counter(name for part in parts.values() for name in part.entries)
+    clash = len(set(homes.values())) > 1 and any(count > 1 for count in uses.values())
+    for file, part in parts.items():
+        merged.problems += part.problems
+        split = splits.in_path(file) if len(parts) > 1 else None
+        home = homes[file]
+        for name, entry in part.entries.items():
+            if not entry.splits:
+                entry.assign(split)
+            if clash and home:
+                name = f"{home}/{name}"
+            elif not entry.folder and not _TEXT_FOLDER.fullmatch(home):
+                entry.folder = home
+            kept = merged.entries.setdefault(name, entry)
+            if kept is not entry:
+                kept.captions += entry.captions
+                for other in entry.splits:
+                    kept.assign(other)
+    return merged
+
+
+def _list_places(source: Path, home: Path, images: Path | None) -> list[Path]:
+    """The folders in which split lists are looked for: beside the captions, then beside the images."""
+    places = [home if source == home else source.parent, home]
+    if images:
+        places += [images, Path(os.path.normpath(images.absolute())).parent]
+    return places + [place / "Flickr8k_text" for place in places]
+
+
+def _assign_splits(listing: Listing, places: list[Path]) -> None:
+    """Leave each entry with one split, or with none if it is to be left out."""
+    entries = listing.entries
+
+    def note(what: str, items: list[str], file: Path = listing.path) -> None:
+        if items:
+            listing.problems.append(f"{file}: {counted(what, sorted(items))}")
+
+    if not any(entry.splits for entry in entries.values()):
+        lists = splits.from_lists(places, entries)
+        for file, split, members, unknown in lists:
+            note("listed without captions", unknown, file)
+            for name in members:
+                entries[name].assign(split)
+        if not lists:
+            for name, entry in entries.items():
+                entry.assign(splits.by_hash(name))
+    note("in no split left out", [name for name, entry in entries.items() if not entry.splits])
+
+    # Names that differ only in case can be one file, which must not be both trained on and scored.
+    same: dict[str, list[Entry]] = {}
+    for name, entry in entries.items():
+        same.setdefault(names.fold(name), []).append(entry)
+    torn = []
+    for name, entry in entries.items():
+        claimed = {split for twin in same[names.fold(name)] for split in twin.splits}
+        if len(claimed) > 1:
+            entry.splits = (max(claimed, key=SPLITS.index),)
+            torn.append(name)
+    note("in several splits kept in the last of train, val and test", torn)
+
+
+def _locate(listing: Listing, roots: list[Path]) -> dict[str, Path]:
+    locator = Locator(roots, listing.entries)
+    matches = {name: locator.find(name, e.folder) for name, e in sorted(listing.entries.items()) if e.splits}
+    paths = {name: found[0] for name, found in matches.items() if len(found) == 1}
+    missing = [name for name, found in matches.items() if not found]
+    doubles = [f"{name} ({found[0]} or {found[1]})" for name, found in matches.items() if len(found) > 1]
+    if not paths:
+        cause = f"match several files, such as {doubles[0]}" if doubles else f"are not in {roots[0]}"
+        example = "" if doubles else f" (the first is {missing[0]})"
+        raise CaptionError(
+            f"The images that {listing.path} names {cause}{example}. Give their folder with --images."
+        )
+    if missing:
+        listing.problems.append(f"{listing.path}: {counted(f'not found in {roots[0]} left out', missing)}")
+    if doubles:
+        listing.problems.append(f"{listing.path}: {counted('matching several files left out', doubles)}")
+    return paths
