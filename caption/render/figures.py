@@ -1,0 +1,28 @@
+"""Turning a Matplotlib figure into bytes or a file, without pyplot."""
+
+import io
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from caption import atomic
+from caption.errors import CaptionError
+
+_UNDATED: dict[str, dict[str, None]] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+def figure_format(path: Path) -> str:
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in _UNDATED:
+        raise CaptionError(f"Cannot save a figure as {path.name!r}. End the name in .png, .pdf or .svg.")
+    return kind
+
+
+def figure_bytes(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind, dpi=figure.dpi, facecolor="white", metadata=_UNDATED[kind])
+    return buffer.getvalue()
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    atomic.write_bytes(path, figure_bytes(figure, figure_format(path)))

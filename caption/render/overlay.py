@@ -1,0 +1,102 @@
+"""The figure of Xu et al.: the photograph once per word, lit where that word looked. Lengths are inches."""
+
+import io
+import math
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from PIL import Image
+
+from caption.maps import Maps
+from caption.render.figures import figure_bytes, save_figure
+from caption.render.fonts import lettering, width_in_letters
+from caption.render.frames import frames, note, photograph
+
+DPI = 130
+PANEL = 2.2  # a panel's longer side
+WIDEST = 22.0  # panels shrink so that a row is no wider
+MARGIN, GAP, LABEL, LINE = 0.15, 0.08, 0.3, 0.26
+LETTER = 0.62 / 72  # a letter's width, per point of font size
+TITLE_SIZE, TITLE_LINES = 13, 4
+
+
+def overlay_figure(maps: Maps) -> Figure:
+    """The caption, then the plain photograph and a panel per word."""
+    count = len(maps.words) + 1
+    rows = math.ceil(count / max(5, math.ceil(math.sqrt(count))))
+    columns = math.ceil(count / rows)
+    side = min(PANEL, WIDEST / columns)
+    photo = photograph(maps, round(side * DPI * (1.5 if count <= 50 else 1)))
+    panels = [photo, *frames(maps, photo)]
+
+    wide, high = (side * length / max(photo.size) for length in photo.size)
+    shrink = max(side / PANEL, 0.5)
+    cell_wide, cell_high = max(wide, side / 2) + GAP, high + LABEL * shrink + GAP
+    width = max(columns * cell_wide - GAP, 4.5) + 2 * MARGIN
+    title, font = lettering(maps.text if maps.words else "(empty caption)")
+    lines = _wrap(title, int((width - 2 * MARGIN) / (LETTER * TITLE_SIZE)))
+    top = MARGIN + LINE * (len(lines) + 1) - GAP
+    height = top + rows * cell_high + MARGIN - GAP
+
+    figure = Figure(figsize=(width, height), dpi=DPI, facecolor="white", layout="none")
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.set_axis_off()
+    for index, line in enumerate(lines):
+        _write(axes, MARGIN, MARGIN + LINE * (index + 0.6), line, font, TITLE_SIZE)
+    _write(axes, MARGIN, MARGIN + LINE * (len(lines) + 0.45), *lettering(note(maps)), 9, "#5b6470")
+    for index, (panel, word) in enumerate(zip(panels, ["", *maps.words], strict=True)):
+        x = MARGIN + index % columns * cell_wide
+        y = top + index // columns * cell_high + LABEL * shrink
+        axes.imshow(
+            np.asarray(panel), extent=(x, x + wide, y + high, y), origin="upper", interpolation="lanczos"
+        )
+        if word:
+            label, font = lettering(word)
+            room = (cell_wide - GAP) / LETTER
+            size = max(5.0, min(12 * shrink, room / max(1, width_in_letters(label))))
+            _write(axes, x, y - 0.07 * shrink, _shorten(label, round(room / size)), font, size)
+    axes.set(xlim=(0, width), ylim=(height, 0), aspect="auto")
+    return figure
+
+
+def save_overlay(maps: Maps, path: Path | str) -> None:
+    """Write the figure as PNG, PDF or SVG, by the suffix of `path`."""
+    save_figure(overlay_figure(maps), Path(path))
+
+
+def overlay_png(maps: Maps) -> bytes:
+    return figure_bytes(overlay_figure(maps), "png")
+
+
+def overlay_image(maps: Maps) -> Image.Image:
+    return Image.open(io.BytesIO(overlay_png(maps))).convert("RGB")
+
+
+def _write(axes: Axes, x: float, y: float, text: str, font: Path, size: float, colour: str = "#111") -> None:
+    properties = FontProperties(fname=font, size=size)
+    axes.text(x, y, text, fontproperties=properties, color=colour, parse_math=False, usetex=False)
+
+
+def _fitting(text: str, letters: int) -> str:
+    """The longest start of `text` that is at most `letters` wide."""
+    start = text[:letters]
+    while width_in_letters(start) > letters:
+        start = start[:-1]
+    return start
+
+
+def _shorten(text: str, letters: int) -> str:
+    return text if width_in_letters(text) <= letters else _fitting(text, letters - 1) + "…"
+
+
+def _wrap(text: str, letters: int) -> list[str]:
+    lines: list[str] = []
+    while width_in_letters(text) > letters and len(lines) < TITLE_LINES - 1:
+        line = _fitting(text, letters)
+        line = line.rpartition(" ")[0] or line
+        lines.append(line)
+        text = text[len(line) :].lstrip()
+    return [*lines, _shorten(text, letters)]
