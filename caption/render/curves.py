@@ -24,8 +24,8 @@ CURVES = {
     "baseline": "Baseline",
     "gradient_variance": "Gradient variance",
 }
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#b5559a", "#b8860b", "#56b4e9", "#6a3d9a", "#555555")
-_COLOURS += ("#8c564b", "#7a9a01", "#e7298a", "#17303f")
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#b5559a", "#b8860b", "#56b4e9", "#6a3d9a", "#555555"]
+_COLOURS += ["#8c564b", "#7a9a01", "#e7298a", "#17303f"]
 
 
 def colour(index: int) -> str:

@@ -41,7 +41,8 @@ def overlay_figure(maps: Maps) -> Figure:
     top = MARGIN + LINE * (len(lines) + 1) - GAP
     height = top + rows * cell_high + MARGIN - GAP
 
-    figure = Figure(figsize=(width, height), dpi=DPI, facecolor="white", layout="none")
+    figure = Figure(figsize=(width, height), dpi=DPI, facecolor="white")
+    figure.set_layout_engine("none")
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_axis_off()
     for index, line in enumerate(lines):

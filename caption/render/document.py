@@ -1,0 +1,30 @@
+"""Writing a self-contained HTML file from a template, with escaping on."""
+
+from pathlib import Path
+
+import jinja2
+
+from caption.errors import CaptionError
+from caption.render import frames
+from caption.render.curves import colour
+from caption.render.spool import write_pieces
+
+
+def html_path(path: Path | str) -> Path:
+    """`path`, if a browser would open it as a page."""
+    path = Path(path)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise CaptionError(f"Cannot save a page as {path.name!r}. End the name in .html.")
+    return path
+
+
+def write_document(path: Path, template: str, **values: object) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("caption.render"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    paint = {"shade": frames.SHADE, "glow": frames.GLOW, "mark": frames.MARK, "path": frames.PATH}
+    write_pieces(path, environment.get_template(template).generate(paint=paint, colour=colour, **values))

@@ -1,0 +1,61 @@
+"""The comparison report: one self-contained HTML file, with its table as Markdown, LaTeX and CSV."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+
+from caption import atomic
+from caption.errors import CaptionError
+from caption.render import curves, summary, tables
+from caption.render.document import html_path, write_document
+from caption.render.figures import figure_bytes
+from caption.render.gallery import gallery_lines
+from caption.render.records import SIGNIFICANCE, Group, Report
+
+
+def save_report(report: Report, path: Path | str) -> list[Path]:
+    """Write the page, and beside it the table as .md, .tex and .csv. Returns the four paths."""
+    path = html_path(path)
+    _check(report)
+    write_document(
+        path,
+        "report.html",
+        title=report.title,
+        report=report,
+        models=[group.name for group in report.groups],
+        summary=summary,
+        significance=SIGNIFICANCE,
+        charts=_charts(report.groups),
+        lines=gallery_lines(report.gallery),
+    )
+    reading = summary.reading_table(report)
+    texts = {
+        path.with_suffix(".md"): tables.markdown_table(*reading),
+        path.with_suffix(".tex"): tables.latex_table(*reading),
+        path.with_suffix(".csv"): tables.csv_table(*summary.data_table(report)),
+    }
+    for file, text in texts.items():
+        atomic.write_text(file, text)
+    return [path, *texts]
+
+
+def _check(report: Report) -> None:
+    count = len(report.groups)
+    if not count:
+        raise CaptionError("The report has no models. Give it at least one group of runs.")
+    sized = [(f"image {item.name!r}", len(item.entries)) for item in report.gallery]
+    sized += [(f"setting {name!r}", len(values)) for name, values in report.settings.items()]
+    for what, length in sized:
+        if length != count:
+            raise CaptionError(f"The report's {what} has {length} entries for {count} groups. Give one each.")
+
+
+def _charts(groups: Sequence[Group]) -> dict[str, str]:
+    """A data URL for each learning curve, by title."""
+    runs = [(history, curves.colour(i)) for i, group in enumerate(groups) for history in group.histories]
+    return {
+        title: "data:image/svg+xml;base64,"
+        + base64.b64encode(figure_bytes(curves.comparison_figure(key, runs), "svg")).decode()
+        for key, title in curves.CURVES.items()
+        if any(curves.points(history, key) for history, _ in runs)
+    }

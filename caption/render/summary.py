@@ -1,0 +1,134 @@
+"""A report's numbers, put into words and into the rows of its tables."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from caption.render.records import METRICS, SIGNIFICANCE, Difference, Group, Report
+
+Table = tuple[list[str], list[list[object]]]
+
+_ATTENTION = {
+    "words": "Words judged",
+    "mass": "Mass in region",
+    "uniform_mass": "Uniform mass",
+    "centre_mass": "Centre mass",
+    "peak": "Peak in region",
+    "uniform_peak": "Uniform peak",
+    "centre_peak": "Centre peak",
+    "entropy": "Entropy",
+    "movement": "Movement",
+}
+
+
+def metric_labels(groups: Sequence[Group]) -> dict[str, str]:
+    """The metrics that any group has, the usual ones first."""
+    present = {key: key for group in groups for key in group.metrics}
+    labels = {key: label for key, label in METRICS.items() if key in present}
+    return labels | {key: key for key in present if key not in labels}
+
+
+def number(value: float | None, pattern: str = ".1f") -> str:
+    return "–" if value is None or not math.isfinite(value) else format(value, "z" + pattern)
+
+
+def signed(value: float) -> str:
+    """A difference with its sign, with a second decimal where one would show it as zero."""
+    return f"{value:+z.{2 if 0 < abs(value) < 0.05 else 1}f}" if math.isfinite(value) else "–"
+
+
+def p_value(p: float) -> str:
+    if p < 0.001:
+        return "p < 0.001"
+    return f"p < {SIGNIFICANCE}" if p < SIGNIFICANCE <= round(p, 3) else f"p = {number(p, '.3f')}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None or not math.isfinite(seconds):
+        return "–"
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def winner(difference: Difference, metric: str) -> str | None:
+    """The group that is significantly ahead on `metric`, if either is."""
+    value, _, _, p = difference.metrics[metric]
+    if not (p < SIGNIFICANCE and abs(value) > 0):
+        return None
+    return difference.a if value > 0 else difference.b
+
+
+def verdict(difference: Difference) -> str:
+    """Which of a pair's differences are significant, in a sentence or two."""
+    ahead: dict[str | None, list[str]] = {difference.a: [], difference.b: [], None: []}
+    for metric in difference.metrics:
+        ahead[winner(difference, metric)].append(METRICS.get(metric, metric))
+    level = ahead.pop(None)
+    sentences = [
+        f"{name} is significantly ahead of {other} on {_listed(ahead[name], 'and')}."
+        for name, other in ((difference.a, difference.b), (difference.b, difference.a))
+        if ahead[name]
+    ]
+    if not sentences:
+        return f"No significant difference between {difference.a} and {difference.b} on any metric."
+    return " ".join(sentences + [f"No significant difference on {_listed(level, 'or')}."] * bool(level))
+
+
+def attention_columns(groups: Sequence[Group]) -> dict[str, str]:
+    measured = {
+        key for group in groups for key, value in (group.attention or {}).items() if value is not None
+    }
+    return {key: label for key, label in _ATTENTION.items() if key in measured}
+
+
+def attention_cell(attention: Mapping[str, float] | None, key: str) -> str:
+    pattern = {"words": ",.0f", "entropy": ".2f", "movement": ".2f"}.get(key, ".1%")
+    return number((attention or {}).get(key), pattern)
+
+
+def reading_table(report: Report) -> Table:
+    """The table for a paper: each score with its interval, and its spread where there are several seeds."""
+    labels = metric_labels(report.groups)
+    attention = {k: v for k, v in attention_columns(report.groups).items() if k.endswith(("mass", "peak"))}
+    header = ["Model", "Encoder", "Decoding", "Runs", *(f"{label} (95% CI)" for label in labels.values())]
+    rows: list[list[object]] = []
+    for group in report.groups:
+        scores = [_score(group, metric) for metric in labels]
+        measures = [attention_cell(group.attention, key) for key in attention]
+        cells = [*scores, *measures, duration(group.seconds)]
+        rows.append([*_identity(group), *(None if cell == "–" else cell for cell in cells)])
+    return [*header, *attention.values(), "Training"], rows
+
+
+def data_table(report: Report) -> Table:
+    """The table for a program: a number a cell, unrounded."""
+    metrics, attention = metric_labels(report.groups), attention_columns(report.groups)
+    header = ["model", "encoder", "mode", "runs"]
+    header += [metric + part for metric in metrics for part in ("", "_low", "_high", "_spread")]
+    rows = []
+    for group in report.groups:
+        row = _identity(group)
+        for metric in metrics:
+            row += [*group.metrics.get(metric, (None,) * 3), spread(group, metric)]
+        rows.append([*row, *((group.attention or {}).get(key) for key in attention), group.seconds])
+    return [*header, *(f"attention_{key}" for key in attention), "training_seconds"], rows
+
+
+def spread(group: Group, metric: str) -> float | None:
+    return group.spread.get(metric) if len(group.runs) > 1 else None
+
+
+def _identity(group: Group) -> list[object]:
+    return [group.name, group.encoder, group.mode, len(group.runs)]
+
+
+def _score(group: Group, metric: str) -> str:
+    if metric not in group.metrics:
+        return "–"
+    value, low, high = (number(part) for part in group.metrics[metric])
+    across = spread(group, metric)
+    return f"{value}{'' if across is None else f' ± {number(across)}'} ({low} to {high})"
+
+
+def _listed(names: Sequence[str], conjunction: str) -> str:
+    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

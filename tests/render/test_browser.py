@@ -1,0 +1,102 @@
+import base64
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+from render import browser as driver
+from render.samples import HISTORY, HOSTILE, group, item, maps, report
+
+from caption.render import frames
+from caption.render.page import PageWriter
+from caption.render.report import save_report
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with driver.chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def comparison(tmp_path_factory):
+    gallery = [item(f"{n}.jpg", ["a", "dog"], ["a", "dog"], (50.0 + n, 50.0)) for n in range(26)]
+    gallery += [
+        item("worst.jpg", ["a", "cat"], ["a", "cat"], (1.0, 2.0), ["A Kitten, asleep."]),
+        item("apart.jpg", ["two", "cats"], ["一只", "小狗"], (90.0, 3.0)),
+    ]
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    save_report(report(gallery, groups=[group("soft", histories=[HISTORY]), group("hard")]), path)
+    return path
+
+
+@pytest.mark.parametrize("viewport", [driver.DESKTOP, driver.PHONE], ids=["desktop", "phone"])
+def test_the_report_works_at_both_widths(browser, comparison, viewport):
+    with driver.opened(browser, comparison, viewport) as page:
+        driver.exercise(page, touch=viewport == driver.PHONE)
+        assert page.locator("#differences .call").all_text_contents() == ["not significant", "significant"]
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+
+
+def test_sort_search_pages_and_keyboard(browser, comparison):
+    with driver.opened(browser, comparison) as page:
+        panel = page.locator(".panel").first
+        plain = driver.picture(panel)
+        panel.locator(".word").first.focus()
+        first = driver.picture(panel)
+        page.keyboard.press("Tab")
+        assert len({plain, first, driver.picture(panel)}) == 3
+        page.keyboard.press("Tab")
+        assert driver.picture(panel) == plain
+
+        assert len(driver.names(page)) == 24
+        page.click("#next")
+        assert driver.names(page) == ["24.jpg", "25.jpg", "worst.jpg", "apart.jpg"]
+        tops = {"best": "25", "worst": "worst", "disagreement": "apart", "gap": "apart", "ahead-1": "worst"}
+        for order, top in tops.items():
+            page.select_option("#sort", order)
+            assert driver.names(page)[0] == f"{top}.jpg"
+        for query, found in {"CAT": "worst", "a kitten": "worst", "狗": "apart", "apart.j": "apart"}.items():
+            page.fill("#search", query)
+            assert driver.names(page) == [f"{found}.jpg"]
+
+
+def test_markup_stays_text(browser, tmp_path):
+    text = " ".join(HOSTILE)
+    names = (text, "{{ 1 + 1 }}")
+    groups = [group(name, encoder=text) for name in names]
+    gallery = [item(text, HOSTILE, [], references=HOSTILE)]
+    sample = report(gallery, names, groups=groups, title=text, conditions=text, settings={text: [text, None]})
+    save_report(sample, tmp_path / "a.html")
+    with driver.opened(browser, tmp_path / "a.html", driver.PHONE) as page:
+        driver.exercise(page)
+        assert page.title() == page.text_content("h1") == page.text_content("#differing tbody td") == text
+        assert driver.names(page) == [text]
+        assert page.locator(".panel .model").all_text_contents() == list(names)
+        assert page.locator(".word").all_text_contents() == HOSTILE
+        assert page.locator(".references li").all_text_contents() == HOSTILE
+        assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 3]
+
+
+def test_the_page_paints_what_the_figure_does(browser, tmp_path):
+    boxes = np.array([[[0.1, 0.1, 0.3, 0.3], [0, 0, 0.4, 0.4]], [[0.6, 0.5, 0.8, 0.7], [0.5, 0.4, 0.9, 0.8]]])
+    shared = {"grid": (3, 5), "cells": [(0, 0), (1, 3)], "view": (0.2, 0.0, 0.9, 1.0)}
+    samples = [maps(**shared), maps(mode="argmax", **shared), maps(mode="argmax", boxes=boxes, **shared)]
+    with PageWriter(tmp_path / "a.html") as writer:
+        for sample in samples:
+            writer.add(sample)
+    with driver.opened(browser, tmp_path / "a.html") as page:
+        assert not page.is_visible("#sort") and not page.locator(".references").count()
+        for sample, panel in zip(samples, page.locator(".panel").all(), strict=True):
+            panel.locator(".word").last.hover()
+            painted = Image.open(io.BytesIO(base64.b64decode(driver.picture(panel).partition(",")[2])))
+            drawn = frames.frames(sample, frames.photograph(sample, painted.width))[-1]
+            coarse = [np.asarray(p.convert("RGB").reduce(20), int) for p in (painted, drawn)]
+            assert np.abs(coarse[0] - coarse[1]).max() < 25
+
+
+def test_a_page_of_no_photographs_opens(browser, tmp_path):
+    with PageWriter(tmp_path / "a.html"):
+        pass
+    with driver.opened(browser, tmp_path / "a.html") as page:
+        assert page.text_content("#count") == "0 images"

@@ -1,0 +1,22 @@
+import pytest
+from PIL import Image
+from render.samples import HISTORY
+
+from caption.render.curves import curves_figure, save_curves
+
+
+def test_each_curve_has_the_epochs_that_recorded_it():
+    history = [*HISTORY, {"epoch": 5, "loss": float("nan"), "val_cider": 30, "entropy": None, "note": "x"}]
+    panels = curves_figure(history).axes
+    assert {axes.get_title("left"): axes.lines[0].get_xydata().tolist() for axes in panels} == {
+        "Training loss": [[1, 4], [2, 3]],
+        "Validation CIDEr": [[1, 20], [5, 30]],
+        "Reward": [[2, -9]],
+    }
+
+
+@pytest.mark.parametrize("history", [[], [{}], [{"loss": 1.0}], HISTORY])
+def test_any_history_gives_a_picture(tmp_path, history):
+    save_curves(history, tmp_path / "curves.png")
+    with Image.open(tmp_path / "curves.png") as picture:
+        picture.load()

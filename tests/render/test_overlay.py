@@ -1,0 +1,132 @@
+import dataclasses
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from render.samples import HOSTILE, centre_of_light, maps
+
+from caption.errors import CaptionError, CaptionWarning
+from caption.render import fonts, frames
+from caption.render.animation import save_gif
+from caption.render.overlay import overlay_figure, overlay_image, overlay_png, save_overlay
+
+
+def texts(figure):
+    return [text.get_text() for text in figure.axes[0].texts]
+
+
+def drawn_panel(sample, index):
+    """A panel cut from the finished picture."""
+    figure, picture = overlay_figure(sample), overlay_image(sample)
+    left, right, bottom, top = (edge * figure.dpi for edge in figure.axes[0].images[index].get_extent())
+    assert (right - left) / (bottom - top) == pytest.approx(1.5, abs=0.01)
+    return picture.crop((left + 2, top + 2, right - 2, bottom - 2))
+
+
+@pytest.mark.parametrize("mode", ["expectation", "argmax"])
+@pytest.mark.parametrize("view", [(0, 0, 1, 1), (1 / 6, 0, 5 / 6, 1), (0.4, 0.1, 0.9, 0.7)])
+def test_light_falls_on_the_cell_within_the_view(view, mode):
+    sample = maps(["dog"], grid=(5, 7), cells=[(1, 5)], view=view, mode=mode)
+    expected = view[0] + 5.5 / 7 * (view[2] - view[0]), view[1] + 1.5 / 5 * (view[3] - view[1])
+    panel = np.asarray(drawn_panel(sample, 1))
+    if view != (0, 0, 1, 1):  # the view's outline is the same wherever attention is
+        blank = dataclasses.replace(sample, attention=0 * sample.attention, mode="expectation")
+        panel = panel.astype(int) - np.asarray(drawn_panel(blank, 1))
+    assert centre_of_light(panel) == pytest.approx(expected, abs=0.012)
+
+
+def test_hard_attention_shows_the_cell_read_and_not_the_likeliest():
+    sample = maps(["dog"], cells=[(0, 0)], used=maps(["dog"], cells=[(3, 2)]).used, mode="sample")
+    assert centre_of_light(drawn_panel(sample, 1)) == pytest.approx((2.5 / 4, 3.5 / 4), abs=0.012)
+
+
+def test_a_glimpse_draws_its_boxes_and_the_path_so_far():
+    boxes = np.array([[[0.1, 0.4, 0.3, 0.6], [-0.2, 0.1, 0.6, 0.9]], [[0.7, 0.4, 0.9, 0.6], [0.6, 0, 1, 1]]])
+    sample = maps(boxes=boxes, mode="argmax")
+    first, second = frames.frames(sample, frames.photograph(sample, 300))
+    assert first.getpixel((30, 100)) == second.getpixel((210, 90)) == frames.MARK
+    assert second.getpixel((150, 100)) == frames.PATH != first.getpixel((150, 100))
+
+
+def test_a_rotated_photograph_is_drawn_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (200, 300), "grey").save(tmp_path / "a.jpg", exif=exif)
+    drawn_panel(maps(image=tmp_path / "a.jpg"), 0)
+
+
+@pytest.mark.parametrize(("suffix", "start"), [("png", b"\x89PNG"), ("PDF", b"%PDF"), ("svg", b"<?xml")])
+def test_formats_keep_markup_as_text(tmp_path, suffix, start):
+    sample = maps([*HOSTILE, "a\nb\0", "\u200d"])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        save_overlay(sample, tmp_path / f"a.{suffix}")
+    assert (tmp_path / f"a.{suffix}").read_bytes().startswith(start)
+    assert {"$x^$", "\\frac{"} <= set(texts(overlay_figure(sample)))
+
+
+def test_mistakes_are_named(tmp_path):
+    with pytest.raises(CaptionError, match=r"\.png, \.pdf or \.svg"):
+        save_overlay(maps(), tmp_path / "a.bmp")
+    with pytest.raises(CaptionError, match=r"\.gif"):
+        save_gif(maps(), tmp_path / "a.png")
+    with pytest.raises(CaptionError, match="one entry per word"):
+        overlay_figure(dataclasses.replace(maps(), words=["one"]))
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_says_the_mode_and_when_cut_off():
+    assert (
+        "hard attention decoded by sample; cut off"
+        in texts(overlay_figure(maps(mode="sample", cut_off=True)))[1]
+    )
+    assert "cut off" not in texts(overlay_figure(maps()))[1]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2000, 3), (3, 2000)])
+def test_no_words_and_odd_shapes(size):
+    assert overlay_png(maps([], Image.new("RGB", size)))
+    assert overlay_png(maps(["dog"], Image.new("RGB", size), grid=(1, 1), mode="argmax"))
+
+
+def test_a_very_long_caption_has_every_word_in_a_bounded_figure():
+    figure = overlay_figure(maps(["word"] * 300))
+    assert len(figure.axes[0].images) == 301
+    assert max(figure.get_size_inches()) < 30
+
+
+def test_chinese_gets_a_font_with_its_glyphs():
+    if all(fonts._lacking(font, {"狗"}) for font in fonts._installed()):
+        pytest.skip("no Chinese font is installed")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert overlay_png(maps(["狗"])) != overlay_png(maps(["猫"]))
+
+
+def test_a_missing_font_is_named(monkeypatch):
+    monkeypatch.setattr(fonts, "_installed", tuple)
+    with pytest.warns(CaptionWarning, match="Noto Sans CJK"):
+        assert overlay_png(maps(["狗", "café"]))
+
+
+@pytest.mark.parametrize("count", [0, 1, 4])
+def test_a_gif_has_a_frame_per_word_even_when_they_repeat(tmp_path, count):
+    save_gif(maps(["dog"] * count, cells=[(1, 2)] * count), tmp_path / "a.gif")
+    with Image.open(tmp_path / "a.gif") as gif:
+        assert gif.n_frames == max(1, count)
+        if count:
+            gif.seek(count - 1)
+            photo = gif.convert("RGB").crop((0, 0, 480, 320))
+            assert centre_of_light(photo) == pytest.approx((2.5 / 4, 1.5 / 4), abs=0.02)
+
+
+def test_drawing_imports_neither_torch_nor_pyplot():
+    code = (
+        "import sys; from caption.render import animation, overlay, page, report;"
+        "assert not {'torch', 'matplotlib.pyplot'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
