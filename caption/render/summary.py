@@ -75,9 +75,9 @@ def verdict(difference: Difference) -> str:
 
 
 def attention_columns(groups: Sequence[Group]) -> dict[str, str]:
-    measured = {
-        key for group in groups for key, value in (group.attention or {}).items() if value is not None
-    }
+    measured = {key for group in groups for key in _ATTENTION if attention_cell(group.attention, key) != "–"}
+    if "mass" not in measured:
+        measured.discard("words")
     return {key: label for key, label in _ATTENTION.items() if key in measured}
 
 

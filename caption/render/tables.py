@@ -91,7 +91,7 @@ def _text(cell: object) -> str:
 
 def _numeric_columns(columns: int, rows: Sequence[Row]) -> list[bool]:
     """Whether each column's cells begin with a number, as "21.5 (20.1 to 22.8)" does."""
-    firsts = [[_text(row[i]).split(" ")[0] for row in rows if _text(row[i])] for i in range(columns)]
+    firsts = [[re.split("[ %]", _text(row[i]))[0] for row in rows if _text(row[i])] for i in range(columns)]
     return [bool(column) and all(_NUMBER.fullmatch(first) for first in column) for column in firsts]
 
 

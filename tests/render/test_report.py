@@ -31,6 +31,11 @@ def test_the_table_is_written_beside_the_page(tmp_path):
     assert (second["bleu4"], second["bleu4_low"], second["attention_mass"]) == ("18.125", "17.125", "0.4")
 
 
+def test_regions_that_no_word_named_are_not_tabled():
+    attention = {"words": 0, "mass": float("nan"), "entropy": 1.0}
+    assert list(summary.attention_columns([group("a", attention=attention), group("b")])) == ["entropy"]
+
+
 def test_verdicts():
     assert summary.verdict(report().differences[0]) == (
         "hard is significantly ahead of soft on CIDEr. No significant difference on BLEU-4."

@@ -65,13 +65,14 @@
     });
   }
 
-  // The photograph, lit where `word` looked, or plain where `word` is null.
+  // The photograph, lit where `word` looked. Where `word` is null, the canvas's plain background shows.
   function draw(canvas, photo, entry, word) {
     const context = canvas.getContext("2d");
     const { width, height } = canvas;
     const whole = [0, 0, width, height];
-    context.drawImage(photo, ...whole);
+    context.clearRect(...whole);
     if (word === null) return;
+    context.drawImage(photo, ...whole);
     const view = place(entry.view, whole);
     const lit = light(entry, word, view, { width, height });
     const through = lit.getContext("2d");
@@ -138,7 +139,8 @@
       const scale = SIDE / Math.max(photo.naturalWidth, photo.naturalHeight);
       canvas.width = Math.max(1, Math.round(photo.naturalWidth * scale));
       canvas.height = Math.max(1, Math.round(photo.naturalHeight * scale));
-      update();
+      canvas.style.backgroundImage = `url("${item.photo}")`;
+      if ((hovered ?? held) !== null) update();
       canvas.classList.add("ready");
     });
     return figure;
