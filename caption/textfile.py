@@ -45,6 +45,8 @@ _EAST_ASIAN = {
     "cp932": ((0x8140, 0x8396), (0x889F, 0x9872)),
     "cp950": ((0xA140, 0xC67E),),
 }
+# Kana, and spaces between words, set Japanese and Korean apart from Chinese in the same ranges.
+_HALLMARKS = {"euc_jp": "[ぁ-ヺ]", "cp949": "[가-힣] [가-힣]"}
 _OTHER_LEGACY = ["cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874", "koi8_r"]
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -142,8 +144,7 @@ def _east_asian(sample: bytes) -> str | None:
     for name, ranges in _EAST_ASIAN.items():
         text = _try_decode(sample, name) or ""
         codes = [int.from_bytes(c.encode(name, "replace")) for c in text[:_SAMPLE] if not c.isascii()]
-        # Japanese always has kana, which sets it apart from Chinese in the same ranges.
-        if codes and (name != "euc_jp" or re.search("[ぁ-ヺ]", text)):
+        if codes and re.search(_HALLMARKS.get(name, ""), text):
             everyday = sum(low <= code <= high for code in codes for low, high in ranges)
             shares[name] = everyday / len(codes)
     best = max(shares, key=shares.__getitem__, default=None)
@@ -164,9 +165,10 @@ def read_json(path: str | Path, encoding: str | None = None) -> Any:
 
 def parse_json(text: str, where: str | Path, *, first_line: int = 1, drop: tuple[str, ...] = ()) -> Any:
     """Parse `text`, which starts at `first_line` of the file `where`. Keys in `drop` are not kept."""
+    start = f", line {first_line}" if first_line > 1 else ""
     if _too_deep(text):
         raise CaptionError(
-            f"{where}: JSON nested more than {MAX_JSON_DEPTH} levels deep. Check that it is the right file."
+            f"{where}{start}: JSON nested more than {MAX_JSON_DEPTH} levels deep. Check that it is the right file."
         )
     try:
         return _decoder(drop).decode(text)
@@ -176,7 +178,7 @@ def parse_json(text: str, where: str | Path, *, first_line: int = 1, drop: tuple
             f"({error.msg.removesuffix(' at')}). Correct it there; JSON has no comments or trailing commas."
         ) from error
     except ValueError as error:
-        raise CaptionError(f"{where}: cannot use this JSON: {error}.") from error
+        raise CaptionError(f"{where}{start}: cannot use this JSON: {error}.") from error
 
 
 @functools.cache

@@ -79,6 +79,6 @@ def _one_data_set(folder: Path, files: list[str]) -> list[str]:
     labels = {splits.in_path(file) for file in files}
     if len(files) > 1 and (None in labels or len(labels) < len(files)):
         raise CaptionError(
-            f"{folder} holds several caption files: {', '.join(files[:10])}. Give the path of the one to read."
+            f"{folder} holds several caption files: {', '.join(files[:10])}. Give the path of one of them."
         )
     return files

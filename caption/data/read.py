@@ -155,7 +155,7 @@ def _assign_splits(listing: Listing, places: list[Path]) -> None:
         if not lists:
             for name, entry in entries.items():
                 entry.assign(splits.by_hash(name))
-    note("in no split left out", [name for name, entry in entries.items() if not entry.splits])
+    note("left out (in no split)", [name for name, entry in entries.items() if not entry.splits])
 
     # Names that differ only in case can be one file, which must not be both trained on and scored.
     same: dict[str, list[Entry]] = {}
@@ -167,7 +167,7 @@ def _assign_splits(listing: Listing, places: list[Path]) -> None:
         if len(claimed) > 1:
             entry.splits = (max(claimed, key=SPLITS.index),)
             torn.append(name)
-    note("in several splits kept in the last of train, val and test", torn)
+    note("in several splits (kept in the later of train, val and test)", torn)
 
 
 def _locate(listing: Listing, roots: list[Path]) -> dict[str, Path]:
@@ -183,7 +183,11 @@ def _locate(listing: Listing, roots: list[Path]) -> dict[str, Path]:
             f"The images that {listing.path} names {cause}{example}. Give their folder with --images."
         )
     if missing:
-        listing.problems.append(f"{listing.path}: {counted(f'not found in {roots[0]} left out', missing)}")
+        listing.problems.append(f"{listing.path}: {counted(f'left out (not found in {roots[0]})', missing)}")
     if doubles:
-        listing.problems.append(f"{listing.path}: {counted('matching several files left out', doubles)}")
+        listing.problems.append(f"{listing.path}: {counted('left out (several files match)', doubles)}")
+    uses = Counter(map(str, paths.values()))
+    if shared := [name for name, path in paths.items() if uses[str(path)] > 1]:
+        what = "whose file is listed under another name too, perhaps in another split"
+        listing.problems.append(f"{listing.path}: {counted(what, shared)}")
     return paths

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,7 +20,7 @@ _LIST = re.compile(r"(?:flickr_?\d+k[._-])?([a-z]+?)[._-]?(?:images|ids|list)?\.
 
 def named(label: str) -> str | None:
     """The split that a label such as `Validation` or `train2017` stands for."""
-    return _ALIASES.get(label.strip().lower().rstrip("0123456789_."))
+    return _ALIASES.get(unicodedata.normalize("NFKC", label).strip().lower().rstrip("0123456789_."))
 
 
 def in_path(path: str) -> str | None:

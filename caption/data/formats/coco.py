@@ -60,5 +60,5 @@ def read(document: dict[str, Any], path: Path) -> Listing:
             entry.image_id = image_id if type(image_id) is int else str(image_id)
             entry.folder = official[1] if official else ""
     if bare := [str(image.get("file_name")) for key, image in coco.imgs.items() if key not in coco.imgToAnns]:
-        listing.problems.append(f"{path}: {counted('without captions left out', bare)}")
+        listing.problems.append(f"{path}: {counted('left out (no captions)', bare)}")
     return listing

@@ -61,7 +61,7 @@ class Listing:
         return entry
 
     def _text(self, position: int | str, name: str, caption: object) -> str | None:
-        text = caption.strip() if isinstance(caption, str) else ""
+        text = caption.rstrip("\0").strip() if isinstance(caption, str) else ""
         if len(text) > MAX_CAPTION_CHARACTERS:
             raise CaptionError(
                 f"{self.where(position)}: a caption of {len(text):,} characters; the limit is "

@@ -23,7 +23,7 @@ def read(folder: Path, files: list[str], pairs: dict[str, str | None], encoding:
             lines = [line for line in read_text(folder / text, encoding).split("\n") if line.strip()]
             listing.add(text, image, lines, labels[image] if divided else None)
     if bare := [image for image, text in pairs.items() if not text]:
-        listing.problems.append(f"{folder}: {counted('without a .txt file left out', bare)}")
+        listing.problems.append(f"{folder}: {counted('left out (no .txt file)', bare)}")
     used = set(pairs.values())
     texts = [f for f in files if f.lower().endswith(".txt") and not splits.list_split(names.base(f))]
     if orphans := [text for text in texts if text not in used]:

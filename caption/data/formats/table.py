@@ -16,7 +16,7 @@ from caption.limits import MAX_CAPTION_CHARACTERS
 
 _SEPARATORS = "\t,;|"
 _SAMPLE = 1 << 18  # characters in which the layout is looked for
-_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\s*")
+_NUMBER = re.compile(r"\s*(?:[-+]?[\d.,]+\s*)?")
 _NUMBER_THEN_TEXT = re.compile(r"\s*\d+\s+(\S.*)")
 
 

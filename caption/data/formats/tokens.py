@@ -8,6 +8,7 @@ from caption.data.formats.listing import Listing, excerpt
 
 _NUMBERED = re.compile(r"([^\t#]+(?:#\w+)?#\d+)(?:\s+(.*))?")
 _PLAIN = re.compile(rf"([^\t]+?\.(?:{'|'.join(sorted(names.IMAGE_SUFFIXES))}))(?:\s+(.*))?", re.IGNORECASE)
+_QUOTED = re.compile(r'"[^",]*(?:,|"")[^"]*(?:""[^"]*)*"')
 _FORMATS = {"flickr8k.token.txt": "flickr8k", "results_20130124.token": "flickr30k"}
 
 
@@ -31,9 +32,23 @@ def is_plain(text: str) -> bool:
 
 def read(text: str, path: Path, numbered: bool) -> Listing:
     listing = Listing(_FORMATS.get(path.name.lower(), "tokens"), path)
+    rows = []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if match := (numbered and _NUMBERED.fullmatch(line)) or _PLAIN.fullmatch(line):
-            listing.add(number, match[1], [match[2]])
+            rows.append((number, match[1], match[2] or ""))
         elif line:
             listing.note(number, f"{excerpt(line)} is not an image's name and a caption; left out.")
+    # A spreadsheet that saves the file encloses every caption that holds a quote or a comma.
+    quoted = [(number, caption) for number, _, caption in rows if '"' in caption]
+    resaved = bool(quoted) and all(_QUOTED.fullmatch(caption) for _, caption in quoted)
+    if resaved:
+        listing.note(quoted[0][0], "removed a spreadsheet's quotes from this caption and any others.")
+    if tabbed := next((number for number, _, caption in rows if "\t" in caption), None):
+        listing.note(
+            tabbed, "text after a second tab is read as part of the caption. A table needs a header."
+        )
+    for number, image, caption in rows:
+        listing.add(
+            number, image, [caption[1:-1].replace('""', '"') if resaved and '"' in caption else caption]
+        )
     return listing

@@ -1,0 +1,166 @@
+"""Single caption files."""
+
+import json
+
+import pytest
+
+from caption.data.read import dump, read_dataset
+from caption.errors import CaptionError
+from caption.limits import MAX_CAPTION_CHARACTERS
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="captions.txt", **options):
+        text = content if isinstance(content, str) else json.dumps(content)
+        (tmp_path / name).write_bytes(text.encode())
+        return read_dataset(tmp_path / name, need_images=False, **options)
+
+    return read
+
+
+def captions(dataset):
+    return {row["image"]: row["captions"] for row in dump(dataset)}
+
+
+A, B = "A dog , wet , runs", "Two cats"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f'\ufeffimage,caption\r\na.jpg,"{A}"\r\nb.jpg,{B}\r\n',
+        f"image,caption\na.jpg,{A}\nb.jpg,{B}",
+        f'My captions\n\n Caption ; File Name ;\n"{A}" ; a.jpg;\n;;\n{B};.\\b.jpg;\n',
+        f"sep=;\nimage;caption\na.jpg;{A}\nimage;caption\nb.jpg;{B}\n",
+        f',image,text,width\n0,a.jpg,"{A}",3\n1,b.jpg,{B},4\n',
+        f"Bild;Beschreibung\na.jpg;{A}\nb.jpg;{B}\n",
+        f'a.jpg,"{A}"\nb.jpg,{B}\n',
+        f"a.jpg\t{A}\nb.jpg\t{B}\n",
+        f"a.jpg|0|{A}\nb.jpg|0|{B}\n",
+        f'a.jpg#0,"{A}"\nb.jpg#0,{B}\n',
+        f"a.jpg#0\t{A}\n\nb.jpg#0\t{B}\n",
+        f"a.jpg#zhc#0 {A}\nb.jpg#zhc#0 {B}\n",
+        f"a.jpg {A}\nb.jpg {B}\n",
+        f'{{"file_name": "a.jpg", "text": "{A}"}}\n\n{{"Text": "{B}", "image": "b.jpg"}}\n',
+        [{"image": "a.jpg", "caption": A}, {"image": {"path": "b.jpg"}, "captions": [B]}],
+        {"version": 1, "data": [{"image": "a.jpg", "caption": A}, {"image": "b.jpg", "caption": B}]},
+        {"train": [{"image": "a.jpg", "caption": A}], "dev": [{"image": "b.jpg", "caption": B}]},
+        {"a.jpg": [A], "b.jpg": B},
+        {"a.jpg": {"caption": A}, "b.jpg": {"caption": B}},
+    ],
+)
+def test_every_form_gives_the_same_captions(read, content):
+    assert captions(read(content)) == {"a.jpg": [A], "b.jpg": [B]}
+
+
+@pytest.mark.parametrize("text", ["NA", "nan", "007", "1.10", '"Stop" says the sign', 'A 6" nail', "[a] dog"])
+@pytest.mark.parametrize("form", ["image,caption\na.jpg,{}\nb.jpg,x\n", "a.jpg#0\t{}\nb.jpg#0\tx\n"])
+def test_text_is_never_retyped(read, form, text):
+    assert captions(read(form.format(text))) == {"a.jpg": [text], "b.jpg": ["x"]}
+
+
+def test_stray_quotes_do_not_swallow_rows(read):
+    dataset = read('image,caption\na.jpg,"A dog\nb.jpg,A cat\nc.jpg,A nail of 6"\nd.jpg,"Two\nlines"\n')
+    assert list(captions(dataset).values()) == [['"A dog'], ["A cat"], ['A nail of 6"'], ["Two\nlines"]]
+
+
+def test_a_token_file_saved_by_a_spreadsheet(read):
+    dataset = read('a.jpg#0\t"A ""stop"" sign"\na.jpg#1\t"Wet , cold"\na.jpg#2\tDry\0\n')
+    assert captions(dataset) == {"a.jpg": ['A "stop" sign', "Wet , cold", "Dry"]}
+    assert "line 1: removed" in dataset.problems[0]
+
+
+def test_flickr30k_row_without_its_second_bar(read):
+    dataset = read("image_name| comment_number| comment\na.jpg| 3| A cat , wet .\na.jpg| 4   a dog runs .\n")
+    assert (dataset.format, captions(dataset)) == ("flickr30k", {"a.jpg": ["A cat , wet .", "a dog runs ."]})
+    assert "captions.txt, line 3: repaired" in dataset.problems[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,caption_1,caption_2,caption_3\na.jpg,one,it's two,\n",
+        'image,captions\na.jpg,"[\'one\', ""it\'s two""]"\n',
+        "image\traw\na.jpg\t['one' \"it's two\"]\n",
+    ],
+)
+def test_several_captions_in_a_row(read, text):
+    assert captions(read(text)) == {"a.jpg": ["one", "it's two"]}
+
+
+def test_all_references_are_kept_and_empty_ones_named(read):
+    long = " ".join(["word"] * 200)
+    rows = [f"{n}.jpg#{i}\tcaption {i}" for n in (1, 5, 7) for i in range(n)]
+    dataset = read("\n".join([*rows, "9.jpg#0\t...", f"9.jpg#1\t{long}", "9.jpg#2"]))
+    assert [len(texts) for texts in captions(dataset).values()] == [1, 5, 7, 1]
+    assert captions(dataset)["9.jpg"] == [long]
+    assert "line 14: a caption of 9.jpg is empty" in dataset.problems[0]
+    assert "line 16: a caption of 9.jpg is empty" in dataset.problems[1]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        ("image,caption,split\na.jpg,x,val\nb.jpg,a dog, wet,val\n", "line 3: 4 cells"),
+        ("image,caption\na.jpg,x\n,a dog\n", "line 3: no usable image name"),
+        ("image,caption,description\na.jpg,x,y\n", "'description' is not read"),
+        ("a.jpg#0\tx\na dog\n", "line 2: 'a dog'"),
+        ([{"image": "a.jpg", "caption": "x"}, {"image": "b.jpg"}], "record 2"),
+        ([{"image": "a.jpg", "caption": ["x", float("nan")]}], "not text"),
+        ([{"image": "a.jpg", "caption": ["x", "a \ud83d"]}], "damaged character"),
+    ],
+)
+def test_nothing_is_dropped_silently(read, content, problem):
+    dataset = read(content)
+    assert captions(dataset) == {"a.jpg": ["x"]}
+    assert problem in dataset.problems[0]
+
+
+def test_columns_named_by_option(read):
+    text = "bild,en,de,teil\na.jpg,A dog,Ein Hund,Validation\n"
+    with pytest.raises(CaptionError, match="bild, en, de, teil.*--caption-column"):
+        read(text)
+    with pytest.raises(CaptionError, match="Did you mean 'teil'"):
+        read(text, caption_column="de", split_column="tiel")
+    dataset = read(text, image_column="bild", caption_column="DE", split_column="teil")
+    assert list(dump(dataset)) == [{"image": "a.jpg", "split": "val", "captions": ["Ein Hund"]}]
+
+
+def test_karpathy_flickr_has_no_folder_or_id(read, tmp_path):
+    record = {"filename": "a.jpg", "imgid": 0, "split": "test", "sentences": [{"raw": A, "tokens": ["a"]}]}
+    dataset = read({"dataset": "flickr8k", "images": [record]})
+    (example,) = dataset.splits["test"]
+    assert (dataset.format, example.image_id, example.captions) == ("karpathy", "a.jpg", (A,))
+    assert example.path == tmp_path / "a.jpg"
+
+
+def test_karpathy_restval_is_training_data(read, tmp_path):
+    record = {"filepath": "val2014", "filename": "a.jpg", "cocoid": 9, "split": "restval"}
+    (example,) = read({"images": [record | {"sentences": [{"raw": A}]}]}).splits["train"]
+    assert (example.image_id, example.path) == (9, tmp_path / "val2014" / "a.jpg")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"images": [{"id": 1}], "annotations": [{"image_id": 1, "bbox": []}]}, "object instances"),
+        ({"images": [], "annotations": [{"keypoints": [], "bbox": []}]}, "keypoints"),
+        ({"images": [{}], "annotations": [{"caption": "x"}]}, "needs an id"),
+        ("a.jpg\tb.jpg#2\t1\t1\t2\n", "judgements"),
+        ("a.jpg\tb.jpg#2\t0.33\t1\t2\n", "judgements"),
+        ("a.jpg\nb.jpg\n", "list of image names"),
+        ("<!DOCTYPE html><html>", "web page"),
+        ({"epochs": 3}, "another kind"),
+        ("", "is empty"),
+        ("image,caption\n", "no captions"),
+        ("Dear reader\n", "does not look like"),
+        ("a.jpg\tA dog\tEin Hund\n", "no header row"),
+        ("image,caption,split\na.jpg,x,later\n", "line 2: unknown split 'later'"),
+        ('{"image": "a.jpg", "caption": "x"}\n{"image": \n', "line 2"),
+        pytest.param("a.jpg#0\t" + "x" * (MAX_CAPTION_CHARACTERS + 1), "limit", id="long"),
+    ],
+)
+def test_a_wrong_file_is_named_for_what_it_is(read, content, message):
+    with pytest.raises(CaptionError, match=message):
+        read(content)

@@ -1,0 +1,151 @@
+import contextlib
+import io
+import random
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms, ImageOps
+
+from caption.data.images import bad_images, find_images, load_image
+from caption.errors import CaptionError
+
+ORANGE, GREY, WHITE = (200, 100, 50), (128, 128, 128), (255, 255, 255)
+
+
+def flat(mode, colour):
+    return Image.new(mode, (8, 6), colour)
+
+
+def encoded(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def noise():
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "options", "colour"),
+    [
+        (flat("1", 1), "PNG", {}, WHITE),
+        (flat("L", 128), "JPEG", {}, GREY),
+        (flat("LA", (0, 127)), "PNG", {}, GREY),
+        (flat("RGB", ORANGE).quantize(), "GIF", {}, ORANGE),
+        (flat("RGB", ORANGE).quantize(), "PNG", {"transparency": 0}, WHITE),
+        (flat("RGBA", (0, 0, 0, 0)), "PNG", {}, WHITE),
+        (flat("RGBA", (*ORANGE, 255)), "WEBP", {"lossless": True}, ORANGE),
+        (flat("RGB", ORANGE).convert("CMYK"), "JPEG", {}, ORANGE),
+        (flat("RGB", ORANGE), "JPEG", {"icc_profile": b"damaged"}, ORANGE),
+        (flat("I;16", 128 * 257), "PNG", {}, GREY),
+        (flat("I;16B", 128 * 257), "TIFF", {}, GREY),
+        (flat("I", 128 * 257), "TIFF", {}, GREY),
+        (flat("F", 0.5), "TIFF", {}, GREY),
+        (flat("LAB", (137, 128, 128)), "TIFF", {}, GREY),
+    ],
+)
+def test_every_mode_keeps_its_tones_whatever_the_suffix(tmp_path, image, kind, options, colour):
+    (tmp_path / "a.jpg").write_bytes(encoded(image, kind, **options))
+    loaded = load_image(tmp_path / "a.jpg")
+    assert (loaded.mode, loaded.size) == ("RGB", (8, 6))
+    assert loaded.getpixel((3, 3)) == pytest.approx(colour, abs=3)
+
+
+@pytest.mark.parametrize("mode", Image.MODES)
+def test_an_image_of_any_mode_is_accepted(mode):
+    assert load_image(Image.new(mode, (4, 4))).mode == "RGB"
+
+
+def test_a_colour_profile_is_applied():
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    red, blue = profile.index(b"rXYZ"), profile.index(b"bXYZ")
+    profile[red], profile[blue] = profile[blue], profile[red]
+    image = flat("RGB", ORANGE)
+    image.info["icc_profile"] = bytes(profile).replace("sRGB".encode("utf-16-be"), "Swap".encode("utf-16-be"))
+    assert load_image(image).getpixel((0, 0)) == pytest.approx(ORANGE[::-1], abs=3)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_applied_once(tmp_path, kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    noise().save(tmp_path / "a", kind, exif=exif)
+    with Image.open(io.BytesIO((tmp_path / "a").read_bytes())) as image:
+        expected = np.array(ImageOps.exif_transpose(image))
+    loaded = load_image(tmp_path / "a")
+    assert loaded.size == ((48, 64) if orientation > 4 else (64, 48))
+    assert np.array_equal(loaded, expected)
+    assert np.array_equal(load_image(loaded), expected)
+
+
+def test_a_large_jpeg_is_decoded_small(tmp_path):
+    Image.new("RGB", (2000, 1000)).save(tmp_path / "a.jpg")
+    assert load_image(tmp_path / "a.jpg", at_least=224).size == (500, 250)
+    assert load_image(tmp_path / "a.jpg").size == (2000, 1000)
+
+
+def test_heic(tmp_path):
+    pillow_heif = pytest.importorskip("pillow_heif")
+    pillow_heif.from_pillow(Image.new("RGB", (64, 48), ORANGE)).save(tmp_path / "a.heic")
+    assert load_image(tmp_path / "a.heic").getpixel((3, 3)) == pytest.approx(ORANGE, abs=6)
+
+
+def test_heic_without_the_extra(tmp_path, monkeypatch):
+    load_image(noise())
+    Image.init()
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
+    monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
+    (tmp_path / "a.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(40))
+    with pytest.raises(CaptionError, match="`heic` extra"):
+        load_image(tmp_path / "a.heic")
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [16_000, 100_000])
+def test_too_many_pixels_are_refused_before_decoding(tmp_path, side):
+    png = encoded(noise(), "PNG")
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    (tmp_path / "a.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+    with pytest.raises(CaptionError, match="a.png.*250,000,000 pixels"):
+        load_image(tmp_path / "a.png")
+
+
+def test_every_bad_file_is_listed(tmp_path):
+    jpeg = encoded(noise(), "JPEG")
+    files = {"good.jpg": jpeg, "cut.jpg": jpeg[:-200], "empty.jpg": b"", "page.jpg": b"<html>Not found"}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    bad = bad_images([tmp_path / name for name in [*files, "absent.jpg"]])
+    assert [path.name for path in bad] == ["cut.jpg", "empty.jpg", "page.jpg", "absent.jpg"]
+    for (path, message), cause in zip(
+        bad.items(), ["damaged", "is empty", "web page", "No such"], strict=True
+    ):
+        assert path.name in message and cause in message
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_damaged_bytes_give_an_image_or_our_error(tmp_path, kind):
+    rng = random.Random(0)
+    for _ in range(30):
+        data = bytearray(encoded(noise(), kind))
+        data[rng.randrange(200)] = rng.randrange(256)
+        (tmp_path / "a").write_bytes(data)
+        with contextlib.suppress(CaptionError):
+            assert load_image(tmp_path / "a").mode == "RGB"
+
+
+def test_find_images(tmp_path):
+    for name in ["b.JPG", "a/z.png", "a/._z.png", ".cache/x.jpg", "__MACOSX/y.jpg", "text/notes.txt"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    found = find_images([tmp_path / "text/notes.txt", str(tmp_path)])
+    assert found == [tmp_path / name for name in ("text/notes.txt", "a/z.png", "b.JPG")]
+    for name, message in (("absent.jpg", "does not exist"), ("text", "holds no images")):
+        with pytest.raises(CaptionError, match=message):
+            find_images([tmp_path / name])

@@ -1,0 +1,110 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from caption.errors import CaptionError, CaptionWarning
+from caption.limits import MAX_JSON_DEPTH
+from caption.textfile import parse_json, read_json, read_text
+
+WESTERN = "a.jpg,A man’s “café” in Zürich\nb.jpg,Un garçon à côté d’un bébé\n"
+
+
+def saved(tmp_path, data):
+    (tmp_path / "file.txt").write_bytes(data)
+    return tmp_path / "file.txt"
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_unicode_in_every_form(tmp_path, mark, encoding, end):
+    text = WESTERN + "c.jpg,一只狗在草地上跑 🐕\n"
+    assert read_text(saved(tmp_path, (mark + text.replace("\n", end)).encode(encoding))) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (WESTERN, "cp1252"),
+        (WESTERN, "mac_roman"),
+        *(
+            (f"a.jpg,{text}", encoding)
+            for text in ("A café", "A man’s hat", "El niño está aquí", "Ein großer Bär")
+            for encoding in ("cp1252", "mac_roman")
+        ),
+        ("a.jpg,一个穿着红色衣服的女孩在草地上跑。", "gbk"),
+        ("a.jpg,狗", "gbk"),
+        ("a.jpg,一個穿著紅色衣服的女孩在草地上跑。", "big5"),
+        ("a.jpg,赤い服を着た女の子が芝生の上を走っている。", "shift_jis"),
+        ("a.jpg,赤い服を着た女の子が芝生の上を走っている。", "euc_jp"),
+        ("a.jpg,빨간 옷을 입은 소녀가 잔디 위를 달린다.", "euc_kr"),
+        ("a.jpg,Девочка в красном платье бежит по зелёной траве вместе с собакой.", "cp1251"),
+    ],
+)
+def test_a_legacy_encoding_is_guessed_with_a_warning(tmp_path, text, encoding):
+    with pytest.warns(CaptionWarning, match="--encoding"):
+        assert read_text(saved(tmp_path, text.encode(encoding))) == text
+
+
+def test_a_named_encoding_is_used(tmp_path):
+    assert read_text(saved(tmp_path, "Žluťoučký kůň".encode("cp1250")), "cp1250") == "Žluťoučký kůň"
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding", "message"),
+    [
+        ("é\né\n".encode() + b"caf\xe9\n", None, "line 3.*--encoding"),
+        (b"ok\n\xff", "utf-8", "line 2"),
+        (b"text", "klingon", "Unknown text encoding"),
+        (b"text", "base64", "Unknown text encoding"),
+        (b"PK\x03\x04...", None, "spreadsheet"),
+        (bytes(range(32)) * 4, None, "not to be text"),
+    ],
+)
+def test_refusals(tmp_path, data, encoding, message):
+    with pytest.raises(CaptionError, match=message):
+        read_text(saved(tmp_path, data), encoding)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(CaptionError, match="absent.txt"):
+        read_text(tmp_path / "absent.txt")
+
+
+def test_curly_quotes_under_an_ascii_locale(tmp_path):
+    code = "import sys; from caption.textfile import read_text; print(ascii(read_text(sys.argv[1])))"
+    result = subprocess.run(
+        [sys.executable, "-c", code, saved(tmp_path, WESTERN.encode())],
+        env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        check=True,
+    )
+    assert result.stdout.decode().strip() == ascii(WESTERN)
+
+
+def test_json_errors_name_the_file_and_line(tmp_path):
+    with pytest.raises(CaptionError, match=r"file.txt, line 3"):
+        read_json(saved(tmp_path, b'{\n"a": 1,\n"b" 2}'))
+
+
+def test_json_nesting_is_limited():
+    assert parse_json("[" * MAX_JSON_DEPTH + "]" * MAX_JSON_DEPTH, "x")
+    for depth in (MAX_JSON_DEPTH + 1, 1_000_000):
+        with pytest.raises(CaptionError, match="nested"):
+            parse_json("[" * depth + "]" * depth, "x")
+
+
+def test_brackets_in_strings_are_not_nesting():
+    value = ["\\", '"' + "[{" * 200, "", '\\"[' * 200]
+    assert parse_json(json.dumps(value), "x") == value
+
+
+@pytest.mark.parametrize("text", ['{"a.jpg": "one", "a.jpg": "two"}', "9" * 5000])
+def test_json_that_cannot_be_kept_whole_is_refused(text):
+    with pytest.raises(CaptionError, match="here"):
+        parse_json(text, "here")
