@@ -48,7 +48,8 @@ def _split(piece: str) -> tuple[str, ...]:
         return FUSED.get(word, (word,))
     piece = _ENTITY.sub(lambda match: _ENTITIES[match[0]], piece).translate(_VARIANTS)
     found: list[str] = []
-    for match in _pattern().finditer(unicodedata.normalize("NFC", piece)):
+    # Turkish İ is the one letter that lower-casing makes longer.
+    for match in _pattern().finditer(unicodedata.normalize("NFC", piece).replace("İ", "i\u0307")):
         token = unicodedata.normalize("NFC", match[0].lower())
         if match.lastgroup == "word":
             found += FUSED.get(token, (token,))
@@ -58,6 +59,11 @@ def _split(piece: str) -> tuple[str, ...]:
 
 
 _remembered = functools.lru_cache(maxsize=1 << 17)(_split)
+
+
+def forget() -> None:
+    """Empty the memory of pieces, so that a timing starts cold."""
+    _remembered.cache_clear()
 
 
 def _is_symbol(character: str) -> bool:
@@ -71,7 +77,7 @@ def _pattern() -> re.Pattern[str]:
     """The first rule that fits wins. Repeats that can fail are bounded, so time is linear in the text."""
     codes = (*range(0x300, 0x3100), *range(0xA600, 0xAC00), *range(0xFB00, 0xFE30), *range(0x10000, 0x1F000))
     marks = "".join(c for c in map(chr, codes) if unicodedata.category(c).startswith("M"))
-    end = r"(?![^\W_])"
+    end = r"(?![^\W_]|[\u0300-\u036f])"
     # A letter or digit with its marks and joiners, unless it starts "n't".
     unit = rf"(?:(?!n't{end})[^\W_](?:(?![\x00-\x7f])[{marks}\u200c\u200d])*)"
     letter = rf"(?:(?!\d){unit})"

@@ -8,9 +8,10 @@ from caption.tokenisers import tokenise
 # Beside the category's own name. Plurals are made by rule.
 SYNONYMS = {
     "person": "man, woman, boy, girl, child, kid, baby, toddler, infant, teenager, teen, adult, guy, lady, "
-    "gentleman, male, female, player, skier, snowboarder, surfer, skateboarder, skater, rider, biker, cyclist, "
-    "bicyclist, motorcyclist, batter, catcher, umpire, chef, worker, officer, policeman, fireman, soldier, "
-    "businessman, pedestrian, passenger, student, tourist, mother, father, bride, groom, cowboy, athlete",
+    "gentleman, male, female, player, skier, snowboarder, surfer, skateboarder, skater, rider, biker, "
+    "cyclist, bicyclist, motorcyclist, batter, catcher, umpire, chef, worker, officer, policeman, fireman, "
+    "soldier, businessman, pedestrian, passenger, student, tourist, mother, father, bride, groom, cowboy, "
+    "athlete",
     "bicycle": "bike",
     "car": "automobile, sedan, suv, taxi, minivan, van, jeep",
     "motorcycle": "motorbike, motor bike, motor cycle, dirt bike, bike, moped, scooter",
@@ -99,7 +100,7 @@ Phrase = tuple[str, ...]
 
 
 def first_namings(words: Sequence[str], categories: Collection[str]) -> dict[str, int]:
-    """For each of `categories` that is named, where its first phrase starts, in order. The longest phrase wins."""
+    """Where each of `categories` is first named, in order of naming. The longest phrase wins."""
     phrases = _phrases(frozenset(categories).difference(SYNONYMS))
     longest = 2 + max((name.count(" ") for name in categories), default=0)
     found: dict[str, int] = {}

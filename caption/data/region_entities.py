@@ -1,4 +1,4 @@
-"""Regions of Flickr30k Entities (Plummer et al., 2015): phrases marked in Sentences/, boxes in Annotations/."""
+"""Regions of Flickr30k Entities (Plummer et al., 2015): phrases in Sentences/, boxes in Annotations/."""
 
 import re
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class EntityRegions:
         return (sentences, annotations) if sentences.is_file() and annotations.is_file() else None
 
     def mentions(self, example: Example) -> Mentions:
-        """The captions are those of Sentences/, without their markup. A phrase's last word names its region."""
+        """The captions are those of Sentences/, less the markup. A phrase's last word names its region."""
         files = self.files(example)
         if files is None:
             return []
@@ -79,7 +79,7 @@ def _number(element: ElementTree.Element, tag: str) -> float:
 
 
 def find_entities(folder: Path, examples: Sequence[Example]) -> EntityRegions | None:
-    """Look in the data's folder and beside it, and in the folders there that are named for the annotations."""
+    """Look in the data's folder and beside it, and in the folders there named for the annotations."""
     for base in (folder, folder.resolve().parent):
         for place in (base, *sorted(base.glob("*[Ee]ntities*")), base / "annotations"):
             for candidate in (place, place / "annotations"):

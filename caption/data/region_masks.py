@@ -21,7 +21,7 @@ def blank_mask(width: float, height: float) -> np.ndarray:
 
 
 def box_mask(width: float, height: float, boxes: Iterable[Sequence[float]]) -> np.ndarray:
-    """The pixels whose centres lie in any (left, top, right, bottom). A thin box still gets a line of them."""
+    """The pixels whose centres lie in any (left, top, right, bottom). A thin box still gets a line."""
     mask = blank_mask(width, height)
     for left, top, right, bottom in boxes:
         mask[_span(top, bottom), _span(left, right)] = True

@@ -24,7 +24,7 @@ class Regions(Protocol):
 
 
 def find_regions(dataset: Dataset, split: str, shape: str = "box") -> Regions | None:
-    """The regions that lie with the data, if any. Only COCO has masks; the other sources always give boxes."""
+    """The regions that lie with the data, if any. Only COCO has masks; the others always give boxes."""
     if shape not in SHAPES:
         raise unknown("region shape", shape, SHAPES)
     examples = dataset.split(split)

@@ -78,7 +78,7 @@ def _normalised(weights: np.ndarray, dimensions: int) -> np.ndarray:
 
 
 def _cells(start: float, stop: float, cells: int, pixels: int) -> tuple[np.ndarray, np.ndarray]:
-    """Along one axis, [cells, pixels] twice: the share of a cell in each pixel, and the pixel at its centre."""
+    """Along one axis, [cells, pixels] twice: a cell's share in each pixel, and the pixel at its centre."""
     edges = np.linspace(start * pixels, stop * pixels, cells + 1)[:, None]
     low, high, pixel = edges[:-1], edges[1:], np.arange(pixels)
     overlap = np.maximum(np.minimum(high, pixel + 1) - np.maximum(low, pixel), 0)

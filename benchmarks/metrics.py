@@ -1,0 +1,112 @@
+"""Time BLEU, ROUGE-L and CIDEr-D against pycocoevalcap, with and without tokenising.
+
+Each image's first caption is scored against its others. Needs the `meteor` extra, and Java for raw text.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+from caption import treebank
+from caption.data.read import read_dataset
+from caption.errors import CaptionError
+from caption.scoring.metrics import score_captions
+from caption.tokenisers import tokenise
+
+Groups = list[list[str]]
+Scores = dict[str, float]
+
+
+def generated(images: int) -> Groups:
+    """Six captions an image, of about 11 words with Zipf's frequencies, half from the image's own few."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(3, 8))) for _ in range(8_000)]
+    totals = list(itertools.accumulate(1 / rank for rank in range(1, len(words) + 1)))
+
+    def caption(topic: list[str]) -> str:
+        others = rng.choices(words, cum_weights=totals, k=min(20, max(4, round(rng.gauss(11, 3.8)))))
+        chosen = [rng.choice(pair) for pair in zip(topic, others, strict=False)]
+        return " ".join(chosen).capitalize() + rng.choice([".", " .", ""])
+
+    topics = (rng.choices(words, cum_weights=totals, k=20) for _ in range(images))
+    return [[caption(topic) for _ in range(6)] for topic in topics]
+
+
+def ours(groups: Groups, raw: bool) -> Scores:
+    treebank.forget()
+    return score_captions([g[0] for g in groups], [g[1:] for g in groups], "word" if raw else "space")
+
+
+def theirs(groups: Groups, raw: bool) -> Scores:
+    from pycocoevalcap.bleu.bleu import Bleu
+    from pycocoevalcap.cider.cider import Cider
+    from pycocoevalcap.rouge.rouge import Rouge
+    from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+
+    texts = dict(enumerate(groups))
+    if raw:
+        texts = PTBTokenizer().tokenize({i: [{"caption": text} for text in g] for i, g in texts.items()})
+    pair = {i: g[1:] for i, g in texts.items()}, {i: g[:1] for i, g in texts.items()}
+    scores = {f"bleu{n}": value for n, value in enumerate(Bleu(4).compute_score(*pair, verbose=0)[0], 1)}
+    scores |= {"rouge_l": Rouge().compute_score(*pair)[0], "cider": Cider().compute_score(*pair)[0]}
+    return {name: 100 * float(value) for name, value in scores.items()}
+
+
+def fastest(run: Callable[[], Scores], repeats: int) -> tuple[float, Scores]:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        scores = run()
+        times.append(time.perf_counter() - start)
+    return min(times), scores
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", metavar="PATH", help="a data set to use in place of generated captions")
+    parser.add_argument("--images", type=int, default=5_000, help="how many to score (default 5000)")
+    parser.add_argument("--repeats", type=int, default=3, help="the fastest is reported (default 3)")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if options.images < 2 or options.repeats < 1:
+        parser.error("give at least 2 images and 1 repeat")
+    if options.data:
+        examples = itertools.chain(*read_dataset(options.data, need_images=False).splits.values())
+        groups = [list(example.captions) for example in examples if len(example.captions) > 1]
+        groups = groups[: options.images]
+    else:
+        groups = generated(options.images)
+
+    cases = {"tokenised": [[" ".join(tokenise(text, "space")) for text in group] for group in groups]}
+    if shutil.which("java"):
+        cases["raw"] = groups
+    else:
+        print("Raw text is left out: pycocoevalcap's tokeniser needs Java.", file=sys.stderr)
+    report = {}
+    for case, texts in cases.items():
+        seconds, scores = fastest(partial(ours, texts, case == "raw"), options.repeats)
+        peer_seconds, expected = fastest(partial(theirs, texts, case == "raw"), options.repeats)
+        ratio, gap = peer_seconds / seconds, max(abs(scores[name] - expected[name]) for name in expected)
+        report[case] = {"caption": seconds, "pycocoevalcap": peer_seconds, "ratio": ratio, "gap": gap}
+        if not options.json:
+            print(
+                f"{len(groups)} images, {case}: caption {seconds:.2f} s, pycocoevalcap {peer_seconds:.2f} s, "
+                f"{ratio:.1f}x as fast; largest gap {gap:.1e} points"
+            )
+    if options.json:
+        print(json.dumps({"images": len(groups), **report}))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except CaptionError as error:
+        sys.exit(str(error))
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error}. Install the `meteor` extra, or run: pip install pycocoevalcap")

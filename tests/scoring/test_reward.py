@@ -1,0 +1,28 @@
+import pytest
+
+from caption.errors import CaptionError
+from caption.scoring.reward import CiderReward
+
+
+@pytest.mark.parametrize("encode", [str, ord])
+def test_equals_the_coco_scorer(corpus, encode):
+    cider = pytest.importorskip("pycocoevalcap.cider.cider").Cider()
+    candidates, references = corpus
+    _, expected = cider.compute_score(dict(enumerate(references)), {i: [c] for i, c in enumerate(candidates)})
+    reward = CiderReward([[list(map(encode, text.split())) for text in group] for group in references])
+    for image, text in enumerate(candidates):
+        words = list(map(encode, text.split()))
+        assert reward(image, [words, [], words]) == pytest.approx([expected[image], 0, expected[image]])
+
+
+def test_unseen_words_stay_apart():
+    reward = CiderReward([[[1, 2, 3, 0]], [[4, 5, 0]]])
+    repeated, different = reward(0, [[1, 2, 8, 8], [1, 2, 8, 9]])
+    assert repeated < different
+
+
+def test_bad_input():
+    with pytest.raises(CaptionError, match="at least one caption"):
+        CiderReward([[[1]], []])
+    with pytest.raises(CaptionError, match="no image -1"):
+        CiderReward([[[1]], [[2]]])(-1, [[1]])
