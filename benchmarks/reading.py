@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=8000, help="images at the smaller size")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    measure(10, 1)  # imports are not part of the timing
     small, large = (measure(options.images * scale, options.repeats) for scale in (1, 10))
     print(f"{'captions':12} {5 * options.images:>10,} {50 * options.images:>10,}  ratio")
     for name in FORMATS:

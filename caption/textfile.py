@@ -168,7 +168,7 @@ def parse_json(text: str, where: str | Path, *, first_line: int = 1, drop: tuple
     start = f", line {first_line}" if first_line > 1 else ""
     if _too_deep(text):
         raise CaptionError(
-            f"{where}{start}: JSON nested more than {MAX_JSON_DEPTH} levels deep. Check that it is the right file."
+            f"{where}{start}: JSON nested more than {MAX_JSON_DEPTH} levels deep. Is it the right file?"
         )
     try:
         return _decoder(drop).decode(text)
