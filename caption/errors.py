@@ -9,6 +9,10 @@ class CaptionError(Exception):
     """A mistake that the user can put right. The message names the cause and the remedy."""
 
 
+class Interrupted(CaptionError):
+    """Training stopped on request, with its state saved."""
+
+
 class CaptionWarning(UserWarning):
     """Something the user should know about, which does not stop the work."""
 

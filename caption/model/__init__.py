@@ -1,1 +1,1 @@
-"""."""
+"""The encoder, attention, the decoders, search, and the Captioner that holds them."""

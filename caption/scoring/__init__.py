@@ -1,1 +1,1 @@
-"""."""
+"""Words in, numbers out. Nothing here imports torch."""

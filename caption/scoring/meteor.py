@@ -39,6 +39,10 @@ def meteor_score(
         raise CaptionError(f"Cannot run {java}: {error}. Check that `java -version` works.") from error
 
 
+def meteor_installed() -> bool:
+    return importlib.util.find_spec("pycocoevalcap") is not None
+
+
 def _find_jar() -> Path:
     package = importlib.util.find_spec("pycocoevalcap")
     for folder in (package and package.submodule_search_locations) or ():

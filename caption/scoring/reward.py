@@ -46,10 +46,6 @@ class CiderReward:
         by_order = norms.T.tolist()
         return [self._score(self._encode(words, {}), references, by_order) for words in candidates]
 
-    def reward(self, image_index: int, candidates: Sequence[Sentence]) -> list[float]:
-        """The same as calling the object."""
-        return self(image_index, candidates)
-
     def _encode(self, words: Sentence, new: dict[Hashable, str]) -> str:
         """Words without a code get one in `new`."""
         try:

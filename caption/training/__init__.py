@@ -1,1 +1,1 @@
-"""."""
+"""Objectives, the loop, and the folder of a run."""

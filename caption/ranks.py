@@ -1,0 +1,70 @@
+"""The processes that torchrun started. Without it there is one, and every call here is trivial."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+Value = TypeVar("Value")
+
+
+def _joined() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def rank() -> int:
+    return distributed.get_rank() if _joined() else 0
+
+
+def world() -> int:
+    return distributed.get_world_size() if _joined() else 1
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0)) if _joined() else 0
+
+
+def local_world() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if _joined() else 1
+
+
+@contextlib.contextmanager
+def joined(device: torch.device) -> Iterator[torch.device]:
+    """Join the other processes, if there are any, and yield this one's device."""
+    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1 or _joined():
+        yield device
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, timeout=timedelta(hours=2))
+    try:
+        yield device
+    finally:
+        distributed.destroy_process_group()
+
+
+def total(tensor: Tensor) -> Tensor:
+    """The sum over processes."""
+    if _joined():
+        tensor = tensor.clone()
+        distributed.all_reduce(tensor)
+    return tensor
+
+
+def barrier() -> None:
+    total(torch.zeros(1))
+
+
+def gather(value: Value) -> list[Value]:
+    """Every process's value, in order of rank."""
+    if not _joined():
+        return [value]
+    values: list[Any] = [None] * world()
+    distributed.all_gather_object(values, value)
+    return values

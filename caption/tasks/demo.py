@@ -1,0 +1,72 @@
+"""`caption demo`: soft and hard attention on generated scenes, through the ordinary code path."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from caption.atomic import write_text
+from caption.data.scenes import SIZE, generate_scenes
+from caption.errors import CaptionError
+from caption.model.saved import load
+from caption.tasks.evaluate import Evaluation, evaluate
+from caption.tasks.train import train
+
+log = logging.getLogger(__name__)
+OVERLAYS = 4
+SCENE_SETTINGS: dict[str, Any] = {  # a model sized for the scenes; any preset can be combined with it
+    "encoder": "small-cnn",
+    "image_size": SIZE,
+    "finetune": 3,
+    "augment": False,
+    "embedding_size": 32,
+    "hidden_size": 96,
+    "attention_size": 48,
+    "annotation_size": 48,
+    "dropout": 0.0,
+    "label_smoothing": 0.0,
+    "min_count": 1,
+    "batch_size": 16,
+    "epochs": 8,
+    "learning_rate": 5e-3,
+    "encoder_learning_rate": 2e-3,
+    "weight_decay": 0.01,
+    "average": 0.0,
+    "patience": 0,
+    "length_penalty": 1.0,
+    "max_length": 24,
+    "precision": "float32",
+    "monitor": False,
+}
+
+
+def demo(
+    out: str | Path = "demo",
+    presets: tuple[str, ...] = ("soft", "hard"),
+    scenes: int = 2000,
+    device: str | torch.device = "auto",
+    **changes: Any,
+) -> dict[str, Evaluation]:
+    """Generate scenes, train each preset, score it on scenes held out, and draw some overlays."""
+    out = Path(out)
+    marker = out / "made-by-caption-demo.txt"
+    taken = [name for name in ("scenes", "overlays", *presets) if (out / name).exists()]
+    if taken and not marker.exists():
+        raise CaptionError(f"{out / taken[0]} exists and was not made by the demo. Choose another --out.")
+    write_text(
+        marker, "Running `caption demo` again replaces the scenes, runs and overlays in this folder.\n"
+    )
+    data = generate_scenes(out / "scenes", scenes, max(2, scenes // 20), max(2, scenes * 3 // 20))
+    results = {}
+    for preset in presets:
+        log.info(f"Training {preset}")
+        run = train(
+            data, out / preset, preset=preset, device=device, overwrite=True, **SCENE_SETTINGS | changes
+        )
+        model = load(run.folder, device)
+        results[preset] = evaluate(model, data, split="test", meteor=False, device=device)
+        shown = [example.path for example in results[preset].examples[:OVERLAYS]]
+        for path, described in zip(shown, model.describe(shown), strict=True):
+            described.save(out / "overlays" / f"{path.stem}-{preset}.png")
+    return results

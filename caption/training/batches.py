@@ -1,0 +1,41 @@
+"""One process's share of a step, made ready on the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from caption.config import Settings
+from caption.model.forcing import Captions, send
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: list[int]  # places in the corpus
+    inputs: Tensor  # annotations, or pixels while the encoder learns
+    captions: Captions  # each caption `samples` times over, side by side
+    sampled: Tensor  # [B], false where an image is read by expectation
+    control: tuple[Captions, Tensor] | None  # the sampled images' captions, and their tokens' places
+    weight: float  # of each caption in the loss; zero when this process only keeps step with the others
+    image_weight: float  # likewise, of each image
+
+
+def make_batch(
+    images: list[int],
+    inputs: Tensor,
+    ids: Sequence[list[list[int]]],
+    sampled: np.ndarray,
+    settings: Settings,
+    device: torch.device,
+    weights: tuple[float, float] | None = None,
+) -> Batch:
+    captions = Captions.pack([[one for one in own for _ in range(settings.samples)] for own in ids])
+    mask, control = torch.from_numpy(sampled), None
+    if settings.control == "expectation" and sampled.any():
+        subset, places = captions.only(mask)
+        control = subset.to(device), send(places, device)
+    weight, image_weight = weights or (1 / sum(map(len, ids)), 1 / len(ids))
+    inputs, mask = send(inputs, device), send(mask, device)
+    return Batch(images, inputs, captions.to(device), mask, control, weight / settings.samples, image_weight)

@@ -1,0 +1,227 @@
+"""Epochs, validation and checkpoints.
+
+Every draw of a step is seeded from the run's seed and the step's number, so a checkpoint needs no
+generator's state, and a resumed run retraces an unbroken one.
+"""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from caption import ranks
+from caption.data.corpus import Corpus
+from caption.data.dataset import Example
+from caption.data.prefetch import prefetch
+from caption.errors import CaptionError, Interrupted
+from caption.model.captioner import Captioner
+from caption.model.checkpoint import read_checkpoint, write_checkpoint
+from caption.model.decoding import decode_split
+from caption.model.features import THREADS, Features
+from caption.model.saved import model_parts, save_model
+from caption.scoring.attention import map_statistics
+from caption.scoring.metrics import score_captions
+from caption.training import monitor
+from caption.training.batches import Batch, make_batch
+from caption.training.interrupts import stop_requests
+from caption.training.objective import Likelihood, Measures
+from caption.training.run import Progress, Run
+from caption.training.selfcritical import SelfCritical
+from caption.training.stepper import Stepper
+
+log = logging.getLogger(__name__)
+SYNC_EVERY = 25  # steps between two readings of the measures, which stall a GPU
+STATE = "training/"  # the prefix of the stepper's tensors in a checkpoint
+
+
+class Trainer:
+    """`features` serves the corpus's images and then the validation images, in that order."""
+
+    def __init__(
+        self,
+        model: Captioner,
+        corpus: Corpus,
+        validation: Sequence[Example],
+        features: Features,
+        run: Run,
+        progress: Progress,
+    ) -> None:
+        self.model, self.settings, self.corpus, self.validation = model, model.settings, corpus, validation
+        self.features, self.run, self.progress = features, run, progress
+        self.per_epoch = math.ceil(len(corpus.examples) / self.settings.batch_size)
+        self.writes = ranks.rank() == 0
+        self._unread: list[Measures] = []
+        self._clock = self._saved_at = time.monotonic()
+
+    def train(self, state: dict[str, Tensor] | None = None) -> None:
+        """Run what is left of both phases. `state` is the stepper's, from a checkpoint."""
+        progress, settings = self.progress, self.settings
+        with stop_requests() as stop:
+            for phase, epochs in enumerate((settings.epochs, settings.scst_epochs)):
+                if phase < progress.phase or not epochs:
+                    continue
+                if phase > progress.phase:
+                    self._enter(phase)
+                    state = None
+                stepper = self._stepper(epochs * self.per_epoch)
+                if state is None:
+                    self._save(stepper)
+                else:
+                    stepper.restore(state)
+                while phase_goes_on(progress, epochs, settings.patience):
+                    self._epoch(stepper, stop)
+                    self._validate(stepper)
+                if progress.validated < epochs:
+                    log.info(f"Stopped early: no better {settings.select} in {progress.stale} epochs.")
+
+    def _enter(self, phase: int) -> None:
+        """The self-critical phase starts from the best weights so far."""
+        if self.progress.best is not None:
+            best = ranks.gather(read_checkpoint(self.run.best).tensors if self.writes else None)[0]
+            self.model.load_state_dict(best or {}, strict=False)
+        self.progress.phase = phase
+        self.progress.step = self.progress.validated = self.progress.stale = 0
+
+    def _stepper(self, steps: int) -> Stepper:
+        model, settings = self.model, self.settings
+        torch.manual_seed(settings.seed)
+        if self.progress.phase == 0:
+            return Stepper(Likelihood(model).to(model.device), settings.learning_rate, steps)
+        return Stepper(SelfCritical(model, self.corpus.words), settings.scst_learning_rate, steps)
+
+    def _load(self, steps: int, numbered: tuple[int, list[int]]) -> Batch:
+        """This process's share of a step. One with no share repeats an image, at no weight."""
+        (step, images), settings = numbered, self.settings
+        coins = np.random.default_rng([settings.seed, step, 1]).random(len(images))
+        sampled = coins >= settings.expectation * (1 - settings.anneal * step / steps)
+        share = slice(ranks.rank(), None, ranks.world())
+        weights = (1 / sum(len(self.corpus.words[image]) for image in images), 1 / len(images))
+        if not images[share]:
+            share, weights = slice(1), (0.0, 0.0)
+        ids = [self.corpus.ids(image, self.model.vocabulary) for image in images[share]]
+        inputs = self.features.inputs(images[share])
+        return make_batch(
+            images[share], inputs, ids, sampled[share].copy(), settings, self.model.device, weights
+        )
+
+    def _epoch(self, stepper: Stepper, stop: threading.Event) -> None:
+        progress, settings = self.progress, self.settings
+        epoch, taken = len(progress.history), progress.step - progress.validated * self.per_epoch
+        plan = enumerate(
+            self.corpus.batches(settings.batch_size, settings.seed, epoch)[taken:], progress.step
+        )
+        threads = THREADS if settings.finetune else 1
+        batches = prefetch(partial(self._load, stepper.steps), plan, threads + 1, threads)
+        quiet = not self.writes or not log.isEnabledFor(logging.INFO)
+        options = {"desc": f"epoch {epoch + 1}", "unit": "step", "leave": False, "disable": quiet or None}
+        with contextlib.closing(batches), tqdm(total=stepper.steps, initial=progress.step, **options) as bar:  # type: ignore
+            for batch in batches:
+                entropy = [settings.seed, progress.phase, progress.step, ranks.rank()]
+                torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+                measures = stepper(batch, progress.step)
+                self._unread.append(
+                    {
+                        name: (total * (batch.weight > 0), count * (batch.weight > 0))
+                        for name, (total, count) in measures.items()
+                    }
+                )
+                progress.step += 1
+                bar.update()
+                if progress.step % SYNC_EVERY == 0:
+                    self._read_measures()
+                due = time.monotonic() - self._saved_at >= 60 * settings.checkpoint_minutes
+                stopping, due = ranks.total(torch.tensor([int(stop.is_set()), int(due)])).tolist()
+                if stopping or due:
+                    self._save(stepper)
+                if stopping:
+                    raise Interrupted(f"Stopped, and saved to {self.run.folder}. Go on with --resume.")
+
+    def _read_measures(self) -> None:
+        """Add the measures of the last few steps to the epoch's, and stop if any is not finite."""
+        sums, unread, self._unread = self.progress.sums, self._unread, []
+        names = [name for measures in unread for name in measures]
+        if not names:
+            return
+        values = torch.stack(
+            [one.float() for measures in unread for pair in measures.values() for one in pair]
+        )
+        for name, (total, count) in zip(names, ranks.total(values).view(-1, 2).tolist(), strict=True):
+            if not math.isfinite(total):
+                raise self._diverged(name)
+            before = sums.get(name, (0.0, 0.0))
+            sums[name] = [before[0] + total, before[1] + count]
+
+    def _diverged(self, what: str) -> CaptionError:
+        return CaptionError(
+            f"Training diverged by step {self.progress.step}: the {what.replace('_', ' ')} is not finite. The last "
+            f"good checkpoint is in {self.run.folder}. Use --resume with a lower --learning-rate or --precision float32."
+        )
+
+    def _check(self, stepper: Stepper) -> None:
+        self._read_measures()
+        if not all(weight.isfinite().all() for weight in stepper.weights.values()):
+            raise self._diverged("model")
+
+    def _tick(self) -> None:
+        self.progress.seconds += time.monotonic() - self._clock
+        self._clock = time.monotonic()
+
+    def _save(self, stepper: Stepper) -> None:
+        self._check(stepper)
+        self._tick()
+        if self.writes:
+            facts, tensors = model_parts(self.model)
+            tensors |= {STATE + name: value for name, value in stepper.state().items()}
+            write_checkpoint(self.run.last, facts | {"progress": asdict(self.progress)}, tensors)
+            self.run.write_records(self.settings, self.progress.history)
+        self._saved_at = time.monotonic()
+
+    def _validate(self, stepper: Stepper) -> None:
+        """Decode freely, exactly as `caption eval` does, and keep the best model."""
+        model, progress, first = self.model, self.progress, len(self.corpus.examples)
+        self._check(stepper)
+        search = model.search_settings()
+        with stepper.averaged_weights():
+            found = decode_split(model, self.features, range(first, first + len(self.validation)), search)
+            texts = [model.text(one) for one in found]
+            scores = score_captions(
+                texts, [one.captions for one in self.validation], model.vocabulary.tokeniser
+            )
+            # A tie goes to the later epoch: on a tiny split every score may be zero.
+            score = scores[self.settings.select]
+            best = progress.best is None or score >= progress.best
+            if best and self.writes:
+                save_model(model, self.run.best)
+        progress.stale = 0 if progress.best is None or score > progress.best else progress.stale + 1
+        progress.best = score if best else progress.best
+        maps = map_statistics([one.weights.reshape(-1, *model.encoder.shape[:2]) for one in found])
+        self._tick()
+        epoch = {"epoch": len(progress.history) + 1, "phase": ("likelihood", "self-critical")[progress.phase]}
+        epoch |= {name: total / count for name, (total, count) in progress.sums.items() if count}
+        epoch |= {f"val_{name}": value for name, value in scores.items()} | maps
+        progress.history.append(epoch | {"mode": search.mode, "seconds": progress.seconds, "best": best})
+        progress.validated, progress.sums = progress.validated + 1, {}
+        self._save(stepper)
+        if not self.writes:
+            return
+        monitor.summarise(progress.history[-1])
+        monitor.warn_of_collapse(texts, maps["movement"], self.settings.readout != "none")
+        if self.settings.monitor:
+            shown = [(one.path, model.encoder.transform.view_of(one.path)) for one in self.validation[:2]]
+            samples = [
+                model.description(*image, one, search.mode) for image, one in zip(shown, found, strict=False)
+            ]
+            monitor.publish(self.run, progress.history, samples)
+
+
+def phase_goes_on(progress: Progress, epochs: int, patience: int) -> bool:
+    return progress.validated < epochs and not (patience and progress.stale >= patience)

@@ -1,0 +1,58 @@
+"""What the user sees after each epoch: a line, warnings, TensorBoard and the curves."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from caption.errors import warn
+from caption.maps import Maps
+from caption.training.run import History, Run
+
+log = logging.getLogger(__name__)
+ALIKE = 0.9  # share of validation captions that are one and the same
+STILL = 0.02  # total variation between the maps of successive words
+FEW = 10  # validation images, below which sameness says nothing
+
+
+def summarise(epoch: dict) -> None:
+    shown = ("loss", "sample_cider", "val_bleu4", "val_cider", "entropy", "movement", "reward", "baseline")
+    figures = "  ".join(f"{name} {epoch[name]:.2f}" for name in shown if name in epoch)
+    log.info(
+        f"epoch {epoch['epoch']}  {figures}  {epoch['seconds']:.0f} s{'  best' if epoch['best'] else ''}"
+    )
+
+
+def warn_of_collapse(texts: Sequence[str], movement: float, attends: bool) -> None:
+    text, count = Counter(texts).most_common(1)[0]
+    if len(texts) >= FEW and count >= ALIKE * len(texts):
+        warn(
+            f"Nearly all validation captions are the same: {text!r}. That is usual early on; "
+            "if it lasts, give more data or epochs, or lower --learning-rate."
+        )
+    if attends and movement < STILL:
+        warn(
+            "Attention has stopped moving between words. That is usual early on; if it lasts, "
+            "lower --learning-rate or, for hard attention, raise --entropy-weight."
+        )
+
+
+def publish(run: Run, history: History, samples: Sequence[Maps]) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    from caption.render.curves import save_curves
+    from caption.render.overlay import overlay_image
+
+    epoch = history[-1]
+    save_curves(history, run.curves)
+    try:
+        with SummaryWriter(str(run.events), purge_step=epoch["epoch"]) as writer:
+            for name, value in epoch.items():
+                if isinstance(value, float):
+                    writer.add_scalar(name, value, epoch["epoch"])
+            for number, sample in enumerate(samples):
+                picture = np.array(overlay_image(sample).convert("RGB"))
+                writer.add_image(f"overlay/{number}", picture, epoch["epoch"], dataformats="HWC")
+    except OSError as error:
+        warn(f"Cannot write TensorBoard events to {run.events}: {error.strerror}.")

@@ -1,0 +1,58 @@
+"""Self-critical training (Rennie et al., 2017) on CIDEr-D.
+
+Each image's sampled captions are pushed up or down by how they score against the mean of the others.
+The end token is part of every caption and reference, so stopping mid-phrase costs reward. Attention
+chooses as it does at test time, without sampling, so that the scored pass retraces the sampled one.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from caption.config import SearchSettings
+from caption.data.vocabulary import END, PAD, START, UNKNOWN
+from caption.model.captioner import Captioner
+from caption.model.forcing import Captions, force, send
+from caption.model.search import search
+from caption.scoring.reward import CiderReward
+from caption.training.batches import Batch
+from caption.training.objective import Measures, Objective
+
+STOP = ""  # the end token among words: no tokeniser gives it
+
+
+class SelfCritical(Objective):
+    def __init__(self, model: Captioner, references: Sequence[Sequence[Sequence[str]]]) -> None:
+        super().__init__(model)
+        self.reward = CiderReward([[(*words, STOP) for words in own] for own in references])
+        samples, length = self.settings.scst_samples, self.settings.max_length
+        self.sampling = SearchSettings(beam=samples, temperature=1.0, max_length=length)
+
+    def forward(self, batch: Batch, done: float = 0.0) -> tuple[Tensor, Measures]:
+        decoder, vocabulary, samples = self.model.decoder, self.model.vocabulary, self.sampling.beam
+        decoder.eval()
+        annotations, ops = self.annotations(batch), self.ops()
+        drawn = search(decoder, annotations, self.sampling, ops)
+        rewards = torch.tensor(
+            [
+                self.reward(image, [vocabulary.decode(one.ids) + [STOP] * (not one.cut_off) for one in own])
+                for image, own in zip(batch.images, drawn, strict=True)
+            ]
+        )
+        advantage = (rewards - rewards.mean(1, keepdim=True)) * samples / (samples - 1)
+
+        captions = Captions.pack([[one.ids + [END] * (not one.cut_off) for one in own] for own in drawn])
+        advantage = send(advantage.flatten()[captions.order], annotations.device)
+        captions = captions.to(annotations.device)
+        outputs, _ = force(decoder, *decoder.start(annotations, ops, self.sampling.mode), captions)
+        logits = decoder.logits(outputs, ops)
+        banned = torch.zeros_like(logits[0])
+        banned[PAD] = banned[START] = banned[UNKNOWN] = -torch.inf  # as they were in the sampling
+        losses, log_probs = self.cross_entropy(logits + banned, captions.targets, 0.0)
+        loss = (captions.padded(losses).sum(0) * advantage).sum() * batch.image_weight / samples
+        count = log_probs.new_full
+        return loss, {
+            "sample_loss": (-log_probs.sum(), count((), len(log_probs))),
+            "sample_cider": (count((), 100 * rewards.sum().item()), count((), rewards.numel())),
+        }
