@@ -1,0 +1,25 @@
+import pytest
+from support import TINY
+
+import caption
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CAPTION_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    return caption.generate_scenes(tmp_path_factory.mktemp("scenes"), train=22, val=6, test=6)
+
+
+@pytest.fixture(scope="session")
+def runs(scenes, tmp_path_factory, private_cache):
+    """A briefly trained soft run and a hard one. Tests must leave them as they are."""
+    folder = tmp_path_factory.mktemp("runs")
+    return {
+        name: caption.train(scenes, folder / name, preset=name, **TINY).folder for name in ("soft", "hard")
+    }

@@ -1,0 +1,96 @@
+"""What holds for every decoder, score, window and readout."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import CAPTIONS, annotations, batch_for, every_combination, loss_and_gradients, tiny_model
+
+import caption
+from caption.model import readouts
+from caption.model.ops import TunedOps
+from caption.model.search import search
+from caption.training.objective import Likelihood
+from caption.training.stepper import Stepper
+
+
+@every_combination
+def test_every_parameter_gets_a_finite_gradient_that_is_not_zero(choices):
+    model = tiny_model(**choices)
+    _, gradients = loss_and_gradients(model, batch_for(model))
+    assert len(gradients) == len(list(model.decoder.parameters()))
+    for name, gradient in gradients.items():
+        assert gradient is not None and gradient.isfinite().all() and gradient.abs().max() > 1e-9, name
+
+
+@every_combination
+def test_maps_depend_on_the_state(choices):
+    decoder = tiny_model(**choices).decoder
+    memory, state = decoder.start(annotations())
+    words = torch.tensor([4, 5, 6])
+    one = decoder.step(words, state, memory)[1].weights
+    other = decoder.step(words, replace(state, hidden=-state.hidden, cell=-state.cell), memory)[1].weights
+    change = (one - other).abs().amax(1)
+    assert (change == 0).all() if choices["readout"] == "none" else (change > 1e-4).all()
+
+
+@every_combination
+def test_search_agrees_with_forced_rescoring_and_with_single_images(choices):
+    model, features = tiny_model(**choices), annotations()
+    model.decoder.vocabulary.bias.data[2] += 1  # so that captions end
+    settings = model.search_settings(beam=4, max_length=9)
+    together, ended = model.search(features, settings), 0
+    for image, beams in zip(features, together, strict=True):
+        (alone,) = model.search(image[None], settings)
+        assert [one.ids for one in alone] == [one.ids for one in beams]
+        forced = model.follow(
+            image[None], [[model.vocabulary.decode(one.ids) for one in beams]], settings.mode
+        )
+        for found, again in zip(beams, forced, strict=True):
+            for name in ("weights", "used", "boxes"):
+                np.testing.assert_allclose(getattr(found, name), getattr(again, name), atol=1e-6)
+            ended += not found.cut_off
+            assert found.cut_off or found.log_prob == pytest.approx(again.log_prob)
+    assert ended
+
+
+@every_combination
+def test_saving_and_loading_change_nothing(choices, tmp_path):
+    model = tiny_model(dtype=torch.float32, max_length=6, **choices)
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 255, (40, 50, 3), np.uint8))
+    model.save(tmp_path / "model")
+    loaded = caption.load(tmp_path / "model", "cpu")
+    (before,), (after,) = model.describe([image]), loaded.describe([image])
+    assert (loaded.settings, loaded.vocabulary) == (model.settings, model.vocabulary)
+    assert (before.text, before.log_prob) == (after.text, after.log_prob)
+    np.testing.assert_array_equal(before.attention, after.attention)
+
+
+@every_combination
+def test_the_tuned_path_equals_the_plain_one(choices, monkeypatch):
+    # The plain path also draws for padding, so both are given draws that depend on nothing.
+    monkeypatch.setattr(readouts, "draw", lambda chances: (chances.cumsum(-1) < 0.6).sum(-1, keepdim=True))
+    monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, 0.7))
+    results, found = [], []
+    for tuned in (False, True):
+        model = tiny_model(tuned=tuned, coverage=0.3, **choices)
+        results.append(loss_and_gradients(model, batch_for(model, sampled=[True, False, True])))
+        beams = model.search(annotations(), model.search_settings(max_length=7))
+        found.append([[one.ids for one in own] for own in beams])
+    torch.testing.assert_close(*results)
+    assert found[0] == found[1]
+
+
+@every_combination
+def test_a_step_makes_no_tensor_on_another_device_and_reads_none(choices):
+    """The meta device has no values: it fails at a stray CPU tensor, and wherever a GPU would stall."""
+    model = tiny_model(dtype=torch.float32, coverage=0.1, dropout=0.1, control="expectation", **choices).to(
+        "meta"
+    )
+    stepper = Stepper(Likelihood(model).to("meta"), 1e-3, 10)
+    measures = stepper(batch_for(model, CAPTIONS), 0)
+    assert all(tensor.is_meta for pair in measures.values() for tensor in pair)
+    with pytest.raises(NotImplementedError, match="copy out of meta"):  # only when results are collected
+        search(model.decoder, annotations().to("meta"), model.search_settings(max_length=3), TunedOps())

@@ -1,0 +1,95 @@
+"""Tiny models and batches."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from caption.config import Settings, flag
+from caption.data.vocabulary import END, Vocabulary
+from caption.model.captioner import Captioner
+from caption.model.checkpoint import read_checkpoint
+from caption.model.decoders import DECODERS
+from caption.model.encoder import Encoder
+from caption.model.scores import SCORES
+from caption.model.windows import WINDOWS
+from caption.training.batches import make_batch
+from caption.training.objective import Likelihood
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+SMALL = {
+    "encoder": "small-cnn",
+    "image_size": 32,
+    "embedding_size": 8,
+    "hidden_size": 12,
+    "attention_size": 6,
+    "annotation_size": 10,
+}
+TINY = SMALL | {"epochs": 2, "batch_size": 4, "min_count": 1, "max_length": 8, "precision": "float32"}
+TINY |= {"monitor": False, "device": "cpu"}
+GRID = (4, 5)  # not square, so that swapped axes show
+CAPTIONS = [[[4, 5, 6, END], [7, END]], [[5, 8, 4, 4, 6, END]], [[6, END], [8, 7, END], [4, 5, 7, END]]]
+COMBINATIONS = [
+    {"decoder": decoder, "readout": readout, "score": score, "window": window}
+    for decoder in DECODERS
+    for readout in ("soft", "hard")
+    for score in SCORES
+    for window in WINDOWS
+] + [{"decoder": decoder, "readout": readout} for decoder in DECODERS for readout in ("glimpse", "none")]
+every_combination = pytest.mark.parametrize("choices", COMBINATIONS, ids=lambda one: "-".join(one.values()))
+
+
+def flags(settings):
+    words = []
+    for name, value in settings.items():
+        words += (
+            [flag(name if value else f"no_{name}")] if isinstance(value, bool) else [flag(name), str(value)]
+        )
+    return words
+
+
+def tiny_model(words=5, dtype=torch.float64, **changes):
+    """Its weights are doubled, so that maps and captions are far from ties."""
+    settings = Settings(**SMALL | {"dropout": 0.0, "radius": 1, "precision": "float32"} | changes)
+    torch.manual_seed(0)
+    model = Captioner(settings, Vocabulary(tuple(f"w{n}" for n in range(words))), Encoder(settings))
+    for weight in model.decoder.parameters():
+        weight.data *= 2
+    model.decoder.to(dtype)
+    return model.eval()
+
+
+def annotations(images=3, grid=GRID, dtype=torch.float64):
+    return torch.randn(images, *grid, 64, generator=torch.Generator().manual_seed(1)).to(dtype)
+
+
+def batch_for(model, captions=CAPTIONS, features=None, sampled=True):
+    features = annotations(len(captions)) if features is None else features
+    mask = np.broadcast_to(sampled, len(captions)).copy()
+    return make_batch(list(range(len(captions))), features, captions, mask, model.settings, model.device)
+
+
+def loss_and_gradients(model, batch, seed=0):
+    torch.manual_seed(seed)
+    objective = Likelihood(model).to(model.device, model.decoder.embedding.weight.dtype)
+    model.zero_grad()
+    loss, _ = objective(batch)
+    loss.backward()
+    return loss.detach(), {name: one.grad for name, one in objective.named_parameters() if one.requires_grad}
+
+
+def weights(run, name="last"):
+    return read_checkpoint(Path(run) / f"{name}.safetensors").tensors
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    for name in ("last", "best"):
+        torch.testing.assert_close(weights(first, name), weights(second, name), rtol=0, atol=tolerance)
+
+
+def shared(name):
+    if not (SHARED / name).is_dir():
+        pytest.skip(f"the real data set {name} is not in ../shared/data")
+    return SHARED / name

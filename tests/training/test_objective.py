@@ -1,0 +1,173 @@
+import itertools
+
+import pytest
+import torch
+from support import CAPTIONS, annotations, batch_for, loss_and_gradients, tiny_model
+from torch.nn import functional
+from torch.testing import assert_close
+
+from caption.data.vocabulary import END, START
+from caption.model import readouts
+from caption.training import likelihood
+from caption.training.objective import Likelihood
+from caption.training.selfcritical import SelfCritical
+
+WORDS, CELLS = [4, 6, END], 3
+
+
+def walk(decoder, image, words, mode="sample"):
+    """One caption, a step at a time: each word's log-probabilities, and each glimpse."""
+    (memory, state), log_probs, glimpses = decoder.start(image, mode=mode), [], []
+    for word in [START, *words[:-1]]:
+        output, glimpse, state = decoder.step(torch.tensor([word]), state, memory)
+        log_probs.append(decoder.logits(output)[0].log_softmax(0))
+        glimpses.append(glimpse)
+    return torch.stack(log_probs), glimpses
+
+
+def look_at(monkeypatch, steps):
+    cells = iter(steps)
+    monkeypatch.setattr(readouts, "draw", lambda _: torch.tensor(next(cells)).view(-1, 1))
+
+
+def estimator_error(monkeypatch, **changes):
+    """The estimator's mean over every location path, against the gradient of E[-log p(y | s, a)]."""
+    model = tiny_model(readout="hard", reward_weight=1.0, entropy_weight=0.0, label_smoothing=0.0, **changes)
+    image, samples, length = (
+        annotations(1, (1, CELLS)),
+        model.settings.samples,
+        3 if "samples" not in changes else 2,
+    )
+    words, parameters = WORDS[-length:], list(model.decoder.parameters())
+    chances, expected_loss = {}, 0
+    for path in itertools.product(range(CELLS), repeat=length):
+        look_at(monkeypatch, path)
+        log_probs, glimpses = walk(model.decoder, image, words)
+        chances[path] = torch.stack(
+            [one.weights[0, cell] for one, cell in zip(glimpses, path, strict=True)]
+        ).prod()
+        expected_loss -= chances[path] * log_probs[range(length), words].sum()
+    assert sum(chances.values()).item() == pytest.approx(1)
+    exact = torch.autograd.grad(expected_loss, parameters)
+
+    objective, batch = Likelihood(model).double(), batch_for(model, [[words]], image)
+    for paths in itertools.product(chances, repeat=samples):
+        look_at(monkeypatch, zip(*paths, strict=True))
+        objective.reinforce.average.fill_(-1.7)
+        (objective(batch)[0] * torch.stack([chances[path] for path in paths]).prod().item()).backward()
+    return max((one.grad - right).abs().max().item() for one, right in zip(parameters, exact, strict=True))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"tuned": False},
+        {"decoder": "luong"},
+        {"reward": "to-go"},
+        {"reward": "to-go", "control": "expectation"},
+        {"reward": "to-go", "baseline": "learned"},
+        {"reward": "to-go", "control": "leave-one-out", "samples": 2},
+    ],
+    ids=str,
+)
+def test_the_mean_reinforce_gradient_is_the_exact_gradient(changes, monkeypatch):
+    assert estimator_error(monkeypatch, **changes) < 1e-10
+
+
+def test_the_per_word_reward_is_biased_as_the_docs_say(monkeypatch):
+    assert estimator_error(monkeypatch, reward="word") > 1e-4
+
+
+def test_the_papers_hard_loss_and_its_moving_average(monkeypatch):
+    model, image = tiny_model(readout="hard", label_smoothing=0.0, entropy_weight=0.3), annotations(1)
+    objective = Likelihood(model).double()
+    objective.reinforce.average.fill_(-2.0)
+    look_at(monkeypatch, [1, 7, 3] * 2)
+    log_probs, glimpses = walk(model.decoder, image, WORDS)
+    fit, choice = log_probs[range(3), WORDS].sum(), sum(one.log_prob[0] for one in glimpses)
+    entropy = sum(-(one.weights * one.weights.log()).sum() for one in glimpses)
+    assert_close(
+        objective(batch_for(model, [[WORDS]], image))[0], -(fit + 0.1 * (fit + 2) * choice + 0.3 * entropy)
+    )
+    assert_close(objective.reinforce.average, 0.9 * -2 + 0.1 * fit.detach())
+
+
+def test_images_read_by_expectation_get_no_score_term():
+    hard, soft = tiny_model(readout="hard", entropy_weight=0.0), tiny_model()
+    assert_close(
+        loss_and_gradients(hard, batch_for(hard, sampled=False)), loss_and_gradients(soft, batch_for(soft))
+    )
+
+
+def test_the_soft_loss_with_its_penalty():
+    model, total = tiny_model(coverage=0.33, label_smoothing=0.2), 0
+    for image, own in zip(annotations(), CAPTIONS, strict=True):
+        for words in own:
+            log_probs, glimpses = walk(model.decoder, image[None], words)
+            total += functional.cross_entropy(
+                log_probs, torch.tensor(words), reduction="sum", label_smoothing=0.2
+            )
+            total += 0.33 * ((1 - sum(one.weights for one in glimpses)) ** 2).sum()
+    assert_close(loss_and_gradients(model, batch_for(model))[0], total / 6)
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+@pytest.mark.parametrize(
+    "changes", [{}, {"readout": "hard"}, {"readout": "hard", "reward": "word", "control": "expectation"}]
+)
+def test_padding_and_a_doubled_batch_change_nothing(changes, tuned, monkeypatch):
+    monkeypatch.setattr(readouts, "draw", lambda chances: chances.argmax(-1, keepdim=True))
+    model, features, sampled = (
+        tiny_model(coverage=0.3, tuned=tuned, **changes),
+        annotations(),
+        [True, False, True],
+    )
+    whole = loss_and_gradients(model, batch_for(model, sampled=sampled))
+    doubled = batch_for(model, CAPTIONS * 2, features.repeat(2, 1, 1, 1), sampled * 2)
+    assert_close(loss_and_gradients(model, doubled), whole)
+    alone = [
+        loss_and_gradients(model, batch_for(model, [[words]], features[image, None], sampled[image]))[0]
+        for image, own in enumerate(CAPTIONS)
+        for words in own
+    ]
+    assert_close(sum(alone) / 6, whole[0])
+
+
+@pytest.mark.parametrize("function", [likelihood.plain, likelihood.tuned])
+def test_cross_entropy_equals_torchs(function):
+    logits = (30 * annotations(1).view(20, 64)).requires_grad_()
+    targets, weights = torch.arange(20), torch.linspace(-1, 1, 20).double()
+    losses = (
+        function(logits, targets, 0.1)[0],
+        functional.cross_entropy(logits, targets, reduction="none", label_smoothing=0.1),
+    )
+    assert_close(*losses)
+    assert_close(*(torch.autograd.grad(loss @ weights, logits) for loss in losses))
+
+
+def test_scheduled_sampling_feeds_the_models_own_words():
+    model = tiny_model(scheduled_sampling=1.0)
+    model.decoder.vocabulary.bias.data[7] = 50  # it always says this word
+    fed, batch = [], batch_for(model, [[[4, 5, 6, END]]])
+    step = model.decoder.step
+    model.decoder.step = lambda words, *rest: (fed.append(int(words)), step(words, *rest))[1]
+    Likelihood(model)(batch, done=1.0)
+    assert fed == [START, 7, 7, 7]
+
+
+@pytest.mark.parametrize("readout", ["soft", "hard"])
+def test_self_critical_training_raises_the_reward_and_pays_for_the_end_token(readout):
+    model = tiny_model(readout=readout, max_length=6, scst_samples=8)
+    references = [[("w0", "w1")], [("w2", "w3", "w4")], [("w4", "w0")]]
+    objective, rewards = SelfCritical(model, references), []
+    ended, unended = objective.reward(0, [["w0", "w1", ""], ["w0", "w1"]])
+    assert ended > unended
+    optimiser = torch.optim.Adam(model.decoder.parameters(), 0.02)
+    for _ in range(50):
+        optimiser.zero_grad()
+        loss, measures = objective(batch_for(model))
+        loss.backward()
+        optimiser.step()
+        rewards.append(float(measures["sample_cider"][0] / measures["sample_cider"][1]))
+    assert sum(rewards[-5:]) > 2 * sum(rewards[:5])
