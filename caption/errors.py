@@ -25,5 +25,6 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> CaptionError:
     """The error for a name that is not one of `known`, suggesting the nearest."""
     names = list(known)
     near = difflib.get_close_matches(str(name), names, n=1)
-    remedy = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(names)}."
+    listing = f"Choose from: {', '.join(names)}." if len(names) <= 20 else "`--help` lists them."
+    remedy = f"Did you mean {near[0]!r}?" if near else listing
     return CaptionError(f"Unknown {kind} {name!r}. {remedy}")

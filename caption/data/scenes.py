@@ -29,14 +29,14 @@ SMOOTH = 4  # shapes are drawn this many times too large, then reduced
 
 
 def draw_scene(chance: random.Random) -> tuple[Image.Image, list[dict], list[str]]:
-    """A picture of two or three objects, no two of one colour; their words and boxes; its captions."""
+    """A picture of one to three objects, no two of one colour; their words and boxes; its captions."""
     image = Image.new("RGB", (SIZE * SMOOTH,) * 2, (chance.randint(15, 50),) * 3)
     pen, objects, phrases = ImageDraw.Draw(image), [], []
-    count, half = chance.choice((2, 3)), SIZE // 2
+    count, half = chance.choice((1, 2, 2, 3)), SIZE // 2
     for corner, colour in zip(
         chance.sample(list(CORNERS), count), chance.sample(list(COLOURS), count), strict=True
     ):
-        shape, side = chance.choice(SHAPES), chance.randint(17, 23)
+        shape, side = chance.choice(SHAPES), chance.randint(20, 26)
         x, y = (half * index + chance.randint(1, half - side - 1) for index in CORNERS[corner])
         box = [x, y, x + side, y + side]
         left, top, right, bottom = large = [SMOOTH * edge for edge in box]

@@ -21,22 +21,32 @@ class Backbone(nn.Module):
 
 
 class SmallCNN(Backbone):
-    """Learned from scratch, for generated scenes. A cell sees 14 pixels across, and knows where it is."""
+    """Learned from scratch, for generated scenes. A cell sees 14 pixels across, and knows where it is.
+
+    A dark background gives features near zero, so that objects stand out in the mean annotation.
+    """
+
+    mean = (0.125, 0.125, 0.125)
 
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.Sequential()
         # Even kernels centre each cell's field on the pixels that the overlay gives it.
         for inputs, outputs, size in ((3, 16, 4), (16, 32, 4), (32, 56, 2)):
-            convolution = nn.Conv2d(inputs, outputs, size, stride=2, padding=size // 2 - 1)
+            convolution = nn.Conv2d(inputs, outputs, size, stride=2, padding=size // 2 - 1, bias=False)
             nn.init.kaiming_normal_(convolution.weight)
             self.layers.append(nn.Sequential(convolution, nn.ReLU()))
         self.stages = list(self.layers)
 
     def forward(self, pixels: Tensor) -> Tensor:
         features = self.layers(pixels)
-        axes = [torch.linspace(-1, 1, size, device=pixels.device) for size in features.shape[2:]]
-        where = torch.stack(torch.meshgrid(*axes, indexing="ij")).repeat(4, 1, 1).to(features.dtype)
+        axes = [
+            torch.linspace(-torch.pi, torch.pi, size, device=pixels.device) for size in features.shape[2:]
+        ]
+        angles = torch.stack(torch.meshgrid(*axes, indexing="ij"))
+        where = torch.cat([(angles / 2).sin(), angles.sin(), angles.cos(), (1.5 * angles).sin()]).to(
+            features.dtype
+        )
         return torch.cat([features, where.expand(len(features), -1, -1, -1)], 1)
 
 

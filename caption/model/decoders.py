@@ -107,6 +107,8 @@ class Bahdanau(Decoder):
         super().__init__(settings, channels, words)
         hidden, embedding = settings.hidden_size, settings.embedding_size
         self.gate = nn.Linear(hidden, 1) if settings.gate else None
+        if self.gate is not None:  # it starts open: once shut, it keeps attention from learning
+            nn.init.constant_(self.gate.bias, 2.0)
         self.recurrent = nn.Linear(self.width + hidden, 4 * hidden, bias=False)
         self.deep = nn.Linear(hidden + self.width, embedding)
         self.vocabulary = nn.Linear(embedding, words)

@@ -37,6 +37,10 @@ class Concat(Score):
         self.key = nn.Linear(width, size)
         self.query = nn.Linear(settings.hidden_size, size, bias=False)
         self.vector = nn.Parameter(torch.randn(size) / size**0.5)
+        # Where tanh is linear, the query adds the same to every score and so cannot move attention.
+        # Torch's usual small weights start there, and take epochs to leave.
+        for layer in (self.key, self.query):
+            nn.init.normal_(layer.weight, std=2 / layer.in_features**0.5)
 
     def keys(self, values: Tensor, ops: Ops) -> Tensor:
         return ops.linear(self.key, values)

@@ -10,6 +10,7 @@ from caption.atomic import write_text
 from caption.data.scenes import SIZE, generate_scenes
 from caption.errors import CaptionError
 from caption.model.saved import load
+from caption.presets import resolve
 from caption.tasks.evaluate import Evaluation, evaluate
 from caption.tasks.train import train
 
@@ -21,16 +22,20 @@ SCENE_SETTINGS: dict[str, Any] = {  # a model sized for the scenes; any preset c
     "finetune": 3,
     "augment": False,
     "embedding_size": 32,
-    "hidden_size": 96,
+    "hidden_size": 64,
     "attention_size": 48,
-    "annotation_size": 48,
+    "annotation_size": 0,
+    "gate": False,  # at this learning rate it shuts before attention has found anything
     "dropout": 0.0,
     "label_smoothing": 0.0,
     "min_count": 1,
     "batch_size": 16,
     "epochs": 8,
-    "learning_rate": 5e-3,
-    "encoder_learning_rate": 2e-3,
+    "learning_rate": 1e-2,
+    "warmup": 0.02,
+    "schedule": "linear",
+    "clip": 1.0,
+    "encoder_learning_rate": 3e-3,
     "weight_decay": 0.01,
     "average": 0.0,
     "patience": 0,
@@ -49,6 +54,10 @@ def demo(
     **changes: Any,
 ) -> dict[str, Evaluation]:
     """Generate scenes, train each preset, score it on scenes held out, and draw some overlays."""
+    if scenes < 1:
+        raise CaptionError(f"--scenes must be at least 1, not {scenes}.")
+    for preset in presets:
+        resolve(preset, changes=SCENE_SETTINGS | changes)
     out = Path(out)
     marker = out / "made-by-caption-demo.txt"
     taken = [name for name in ("scenes", "overlays", *presets) if (out / name).exists()]

@@ -1,0 +1,150 @@
+"""Encoders, the transform, and the cache of their features."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from PIL import Image
+
+from caption import CaptionError, CaptionWarning, Settings
+from caption.data.transform import Transform
+from caption.model.encoder import Encoder
+from caption.model.features import CachedFeatures, LiveFeatures
+
+
+def small(seed=0, **changes):
+    torch.manual_seed(seed)
+    return Encoder(Settings(**{"encoder": "small-cnn", "image_size": 32} | changes))
+
+
+@pytest.fixture
+def paths(scenes, tmp_path):
+    return sorted(shutil.copytree(scenes / "images", tmp_path / "images").iterdir())[:20]
+
+
+def counted(encoder, fail_after=None):
+    seen, extract = [], encoder.extract
+
+    def counting(pixels):
+        if len(seen) == fail_after:
+            raise KeyboardInterrupt
+        seen.extend(pixels)
+        return extract(pixels)
+
+    encoder.extract = counting
+    return encoder, seen
+
+
+def assert_right(features, encoder, paths):
+    every = range(len(paths))
+    torch.testing.assert_close(features.annotations(every), LiveFeatures(encoder, paths).annotations(every))
+
+
+def test_an_interrupted_extraction_carries_on(paths, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        CachedFeatures(counted(small(), fail_after=8)[0], paths, tmp_path).fill()
+    for name in ("index", "features"):  # as a kill in the middle of a write leaves them
+        with next(tmp_path.glob(f"*/{name}")).open("ab") as file:
+            file.write(b"half")
+    encoder, seen = counted(small())
+    assert_right(CachedFeatures(encoder, paths, tmp_path).fill(), small(), paths)
+    CachedFeatures(encoder, paths[::-2], tmp_path).fill()
+    assert len(seen) == 12
+
+
+def test_the_cache_is_keyed_on_content_weights_and_settings(paths, tmp_path):
+    CachedFeatures(small(), paths, tmp_path).fill()
+    Image.new("RGB", (9, 9), "red").save(paths[3])
+    paths[4] = paths[4].rename(tmp_path / "moved.png")
+    assert CachedFeatures(small(), paths, tmp_path).uncached() == [3]
+    for other in (small(seed=1), small(fit="crop"), small(image_size=40), small(grid=2)):
+        assert_right(CachedFeatures(other, paths, tmp_path).fill(), other, paths)
+
+
+@pytest.mark.parametrize("name", ["*/features", "*/index", "digests.sqlite"])
+@pytest.mark.parametrize(
+    "harm", [lambda b: b[: len(b) // 3], lambda b: b[:50] + b"\x7f" * 99 + b[149:], lambda b: b""]
+)
+def test_a_damaged_cache_is_rebuilt(name, harm, paths, tmp_path):
+    CachedFeatures(small(), paths, tmp_path).fill()
+    file = next(tmp_path.glob(name))
+    file.write_bytes(harm(file.read_bytes()))
+    assert_right(CachedFeatures(small(), paths, tmp_path).fill(), small(), paths)
+    encoder, seen = counted(small())
+    CachedFeatures(encoder, paths, tmp_path).fill().annotations(range(20))
+    assert not seen
+
+
+def test_damage_is_told(paths, tmp_path):
+    CachedFeatures(small(), paths, tmp_path).fill()
+    with next(tmp_path.glob("*/features")).open("rb+") as file:
+        file.write(b"damage")
+    with pytest.warns(CaptionWarning, match="damaged"):
+        CachedFeatures(small(), paths, tmp_path).annotations([0])
+
+
+def test_the_size_is_checked_first(paths, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    with pytest.raises(CaptionError, match="free.*--cache"):
+        CachedFeatures(small(), paths, tmp_path).fill()
+
+
+def test_the_view_is_what_the_encoder_saw():
+    image = Image.new("RGB", (400, 256), "red")
+    image.paste("blue", (84, 12, 316, 244))  # the centre crop, and the filter's reach round it
+    pixels, view = Transform(224, "crop")(image)
+    assert view == pytest.approx((88 / 400, 16 / 256, 312 / 400, 240 / 256))
+    assert pixels[0].max() == 0 and Transform(224, "squash")(image)[0][0].max() == 255
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "shape"),
+    [
+        ("resnet18", {"stage": 3, "image_size": 96}, (6, 6, 256)),
+        ("resnet18", {"stage": -2, "image_size": 96, "grid": 3}, (3, 3, 256)),
+        ("convnext_atto", {"image_size": 64}, (2, 2, 320)),
+        ("vit_tiny_patch16_224", {"image_size": 64}, (4, 4, 192)),
+        ("swin_tiny_patch4_window7_224", {}, (7, 7, 768)),
+    ],
+)
+def test_timm_encoders_report_their_sizes_and_unfreeze_their_last_stage(name, changes, shape):
+    encoder = Encoder(Settings(encoder=name, pretrained=False, **changes))
+    size = encoder.settings.image_size
+    assert encoder.extract(torch.zeros(2, 3, size, size, dtype=torch.uint8)).shape == (2, *shape)
+    encoder.unfreeze(1)
+    learning = [weight.requires_grad for weight in encoder.parameters()]
+    assert learning == sorted(learning) and any(learning) and not all(learning)
+
+
+@pytest.mark.parametrize("kind", ["Dinov2", "ViT", "ResNet"])
+def test_hugging_face_encoders(kind, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "patch_size": 8,
+        "image_size": 64,
+    }
+    sizes = {"hidden_sizes": [8, 16], "depths": [1, 1], "embedding_size": 8} if kind == "ResNet" else sizes
+    getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**sizes)).save_pretrained(
+        tmp_path
+    )
+    transformers.ViTImageProcessor(image_mean=[0.1] * 3).save_pretrained(tmp_path)
+    encoder = Encoder(Settings(encoder=str(tmp_path), image_size=32))
+    assert encoder.shape == (4, 4, 16) and encoder.statistics[0] == (0.1,) * 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"encoder": "resnet5O"}, "Did you mean 'resnet50"),
+        ({"encoder": "resnet18.nope"}, "resnet18"),
+        ({"encoder": "resnet18", "stage": 9}, "--stage"),
+        ({"encoder": "small-cnn", "grid": 99}, "never upsampled"),
+    ],
+)
+def test_wrong_encoders(changes, message):
+    with pytest.raises(CaptionError, match=message):
+        Encoder(Settings(pretrained=False, **changes))

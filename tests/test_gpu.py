@@ -1,0 +1,43 @@
+"""`pytest -m gpu` checks a GPU. It needs no data and no download."""
+
+import pytest
+import torch
+from support import TINY, annotations, batch_for, every_combination, loss_and_gradients, tiny_model
+
+import caption
+from caption.training.objective import Likelihood
+from caption.training.stepper import Stepper
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+
+
+@every_combination
+def test_the_gpu_agrees_with_the_plain_cpu_path(choices):
+    results, found = [], []
+    for model in (tiny_model(tuned=False, **choices), tiny_model(**choices).cuda()):
+        results.append(loss_and_gradients(model, batch_for(model, sampled=False)))
+        found.append(
+            [own[0].ids for own in model.search(annotations(), model.search_settings(max_length=12))]
+        )
+    torch.testing.assert_close(*results, check_device=False)
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("changes", [{}, {"readout": "hard", "control": "expectation"}, {"compile": True}])
+def test_a_step_never_waits_for_the_device(changes):
+    model = tiny_model(dtype=torch.float32, precision="auto", **changes).cuda()
+    stepper, batch = Stepper(Likelihood(model).cuda(), 1e-3, 10), batch_for(model)
+    stepper(batch, 0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        total, _ = stepper(batch, 1)["loss"]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert total.isfinite()
+
+
+@pytest.mark.parametrize("changes", [{"preset": "hard"}, {"finetune": 2}, {"scst_epochs": 1}])
+def test_a_run_trains_on_the_gpu_and_opens_on_the_cpu(changes, scenes, tmp_path):
+    run = caption.train(scenes, tmp_path, **TINY | {"device": "cuda", "precision": "auto"} | changes)
+    assert run.history()[1]["loss"] < run.history()[0]["loss"]
+    assert caption.load(run.folder, "cpu").describe([scenes / "images/test-00000.png"])[0].words

@@ -1,0 +1,122 @@
+"""Vocabulary, presets, encoders that learn, and starting from a model or from word vectors."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from support import TINY, weights
+
+import caption
+from caption import PRESETS, CaptionError, CaptionWarning
+from caption.data.vocabulary import UNKNOWN
+from caption.presets import resolve
+
+RANDOM_RESNET = {"encoder": "resnet18", "pretrained": False, "image_size": 64, "limit": 4}
+
+
+def recaptioned(scenes, folder, captions):
+    shutil.copytree(scenes / "images", folder / "images")
+    rows = [json.loads(line) for line in (scenes / "captions.jsonl").read_text().splitlines()]
+    lines = [json.dumps(row | {"captions": captions[row["split"] != "train"]}) for row in rows]
+    (folder / "captions.jsonl").write_text("\n".join(lines))
+    return folder
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_trains_resumes_searches_and_draws(preset, scenes, tmp_path):
+    settings = TINY | {"epochs": 1, "limit": 4, "grid": 0, "scst_epochs": 0}
+    caption.train(scenes, tmp_path / "run", preset=preset, **settings)
+    assert len(caption.train(scenes, tmp_path / "run", resume=True, epochs=2).history()) == 2
+    model = caption.load(tmp_path / "run")
+    (result,) = model.describe([scenes / "images/test-00000.png"], max_length=2)
+    assert model.settings.tuned and result.attention.shape == (len(result.words), 4, 4)
+    assert result._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("preset", ["paper-soft", "paper-hard"])
+def test_the_papers_presets_at_full_size_with_random_weights(preset, scenes, tmp_path):
+    caption.train(
+        scenes, tmp_path, preset=preset, pretrained=False, limit=2, epochs=1, max_length=3, monitor=False
+    )
+    model = caption.load(tmp_path)
+    assert model.encoder.shape == (14, 14, 512) and model.decoder.recurrent.weight.shape == (
+        4 * 1800,
+        512 + 1800,
+    )
+    (result,) = model.describe([scenes / "images/test-00000.png"])
+    assert result.view == (1 / 16, 1 / 16, 15 / 16, 15 / 16)
+    shutil.rmtree(tmp_path)
+
+
+def test_paper_hard_keeps_the_papers_estimator():
+    s = resolve("paper-hard")
+    assert (s.estimator, s.reward, s.control, s.baseline) == (
+        "reinforce",
+        "caption",
+        "none",
+        "moving-average",
+    )
+    assert (s.expectation, s.anneal, s.samples, s.gate) == (0.5, False, 1, False) and s.entropy_weight > 0
+
+
+def test_the_vocabulary_counts_training_captions_only_and_odd_captions_are_told(scenes, tmp_path):
+    data = recaptioned(scenes, tmp_path / "data", (["A cat.", "...", "cat " * 200], ["A zebra."]))
+    with pytest.warns(CaptionWarning) as told:
+        run = caption.train(data, tmp_path / "run", **TINY | {"epochs": 1})
+    vocabulary = caption.load(run.folder).vocabulary
+    assert vocabulary.words == ("cat", "a") and vocabulary.encode(["<end>", "zebra"]) == [UNKNOWN] * 2
+    assert all(any(part in str(one.message) for one in told) for part in ("no words", "--max-words"))
+
+
+@pytest.mark.parametrize("stages", [0, 1])
+def test_only_the_last_stages_learn_and_batchnorm_never_drifts(stages, scenes, tmp_path):
+    from caption.training.starting import new_encoder
+
+    caption.train(scenes, tmp_path, finetune=stages, **TINY | RANDOM_RESNET)
+    before, after = new_encoder(caption.load(tmp_path).settings, None).state_dict(), weights(tmp_path)
+    changed = {name for name, value in before.items() if not torch.equal(value, after[f"encoder.{name}"])}
+    assert changed == {
+        name for name in before if stages and "layer4" in name and name.endswith(("weight", "bias"))
+    }
+
+
+def test_init_keeps_known_words_and_adds_new_ones(scenes, runs, tmp_path):
+    data = recaptioned(scenes, tmp_path / "data", (["a red zebra"], ["a red zebra"]))
+    options = {"init": runs["soft"], "epochs": 1, "min_count": 1, "monitor": False}
+    run = caption.train(data, tmp_path / "run", preset="hard", learning_rate=0, **options)
+    old, new = caption.load(runs["soft"]), caption.load(run.folder)
+    assert new.vocabulary.words == (*old.vocabulary.words, "zebra") and new.settings.readout == "hard"
+    for name, value in old.state_dict().items():
+        assert torch.equal(new.state_dict()[name][: len(value)], value), name
+    with pytest.raises(CaptionError, match="shape"):
+        caption.train(data, tmp_path / "wider", hidden_size=99, **options)
+
+
+def test_word_vectors(scenes, tmp_path):
+    vectors = tmp_path / "vectors.txt"
+    vectors.write_text("3 8\r\nRED 9 9 9 9 9 9 9 9\r\nred 1 2 3 4 5 6 7 8\r\nBlue 2 4 6 8 10 12 14 16\r\n")
+    run = caption.train(scenes, tmp_path / "run", word_vectors=str(vectors), learning_rate=0, **TINY)
+    model = caption.load(run.folder, "cpu")
+    red, blue = model.decoder.embedding.weight[model.vocabulary.encode(["red", "blue"])]
+    torch.testing.assert_close((red / red[0], blue), (torch.arange(1.0, 9), 2 * red))
+    with pytest.raises(CaptionError, match="line 2.*--embedding-size"):
+        caption.train(scenes, tmp_path / "bad", word_vectors=str(vectors), **TINY | {"embedding_size": 5})
+
+
+def test_all_bad_images_are_listed_before_the_first_step(scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    (data / "images/train-00001.png").write_bytes(b"")
+    (data / "images/val-00002.png").write_text("<html>404</html>")
+    with pytest.raises(CaptionError, match="(?s)--skip-bad-images.*train-00001.*val-00002"):
+        caption.train(data, tmp_path / "run", **TINY)
+    with pytest.warns(CaptionWarning, match="Skipping 2"):
+        assert caption.train(data, tmp_path / "run", skip_bad_images=True, **TINY).best.exists()
+
+
+def test_chinese_captions_are_split_into_characters(scenes, tmp_path):
+    data = recaptioned(scenes, tmp_path / "data", (["一个红色的圆。"], ["一个红色的圆"]))
+    run = caption.train(data, tmp_path / "run", **TINY | {"epochs": 8, "learning_rate": 0.05})
+    result = caption.evaluate(run.folder, data)
+    assert result.conditions["tokeniser"] == "character"
+    assert result.texts[0] == "一个红色的圆" and result.scores["bleu4"] == pytest.approx(100)
