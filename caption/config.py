@@ -20,7 +20,8 @@ def flag(name: str) -> str:
 
 
 def _checked(spec: Field, value: Any) -> Any:
-    kind, meta = type(spec.default), spec.metadata
+    kind: type = type(spec.default)
+    meta = spec.metadata
     if kind is float and type(value) is int:
         value = float(value)
     if kind is int and type(value) is float and value.is_integer():

@@ -6,6 +6,7 @@ at any step are the first few, and tokens are packed step by step.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,7 +65,8 @@ class Captions:
 
     def to(self, device: torch.device) -> "Captions":
         tensors = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.type is Tensor}
-        return replace(self, **{name: send(tensor, device) for name, tensor in tensors.items()})
+        moved: dict[str, Any] = {name: send(tensor, device) for name, tensor in tensors.items()}
+        return replace(self, **moved)
 
     def padded(self, values: Tensor) -> Tensor:
         """[P, ...] to [T, N, ...], with zeros after each caption's end."""

@@ -162,8 +162,9 @@ class Trainer:
 
     def _diverged(self, what: str) -> CaptionError:
         return CaptionError(
-            f"Training diverged by step {self.progress.step}: the {what.replace('_', ' ')} is not finite. The last "
-            f"good checkpoint is in {self.run.folder}. Use --resume with a lower --learning-rate or --precision float32."
+            f"Training diverged by step {self.progress.step}: the {what.replace('_', ' ')} is not finite. "
+            f"The last good checkpoint is in {self.run.folder}. "
+            "Use --resume with a lower --learning-rate or --precision float32."
         )
 
     def _check(self, stepper: Stepper) -> None:
@@ -205,7 +206,10 @@ class Trainer:
         progress.best = score if best else progress.best
         maps = map_statistics([one.weights.reshape(-1, *model.encoder.shape[:2]) for one in found])
         self._tick()
-        epoch = {"epoch": len(progress.history) + 1, "phase": ("likelihood", "self-critical")[progress.phase]}
+        epoch: dict = {
+            "epoch": len(progress.history) + 1,
+            "phase": ("likelihood", "self-critical")[progress.phase],
+        }
         epoch |= {name: total / count for name, (total, count) in progress.sums.items() if count}
         epoch |= {f"val_{name}": value for name, value in scores.items()} | maps
         progress.history.append(epoch | {"mode": search.mode, "seconds": progress.seconds, "best": best})

@@ -1,0 +1,67 @@
+"""Train every kind of attention at one budget, and print the table of docs/results.md.
+
+    python benchmarks/family.py --data FLICKR8K --regions COCO --out runs/family [--epochs 2]
+
+Scores are on the test split of --data; attention correctness is on the validation split of --regions.
+Runs that are finished are not trained again, and broken ones resume.
+"""
+
+import argparse
+from pathlib import Path
+
+import caption
+from caption.render.tables import markdown_table
+
+PRESETS = (
+    "none",
+    "soft",
+    "hard",
+    "luong-dot",
+    "luong-general",
+    "luong-concat",
+    "local-m",
+    "local-p",
+    "glimpse",
+)
+HEADER = ("preset", "mode", "BLEU-4", "CIDEr", "mass", "peak", "entropy", "movement", "seconds")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for name in ("--data", "--regions", "--out"):
+        parser.add_argument(name, type=Path, required=True)
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--presets", nargs="+", default=PRESETS)
+    options = parser.parse_args()
+    rows = []
+    for preset in options.presets:
+        budget = {"epochs": options.epochs, "monitor": False}
+        run = caption.train(options.data, options.out / preset, preset=preset, resume=True, **budget)
+        model = caption.load(run.folder)
+        test = caption.evaluate(model, options.data, split="test", meteor=False)
+        where = caption.evaluate(model, options.regions, split="val", meteor=False).attention
+        scores = [f"{test.scores[name]:.1f}" for name in ("bleu4", "cider")]
+        maps = [where["mass"], where["peak"], test.attention["entropy"], test.attention["movement"]]
+        seconds = round(run.history()[-1]["seconds"])
+        rows.append([preset, test.conditions["mode"], *scores, *(f"{value:.2f}" for value in maps), seconds])
+    for name in ("uniform", "centre"):
+        rows.append(
+            [
+                f"({name})",
+                "",
+                "",
+                "",
+                f"{where[f'{name}_mass']:.2f}",
+                f"{where[f'{name}_peak']:.2f}",
+                "",
+                "",
+                "",
+            ]
+        )
+    print(markdown_table(HEADER, rows))
+
+
+if __name__ == "__main__":
+    main()
