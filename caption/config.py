@@ -106,7 +106,7 @@ class TextSettings(Group):
 class ObjectiveSettings(Group):
     """objective"""
 
-    dropout: float = setting(0.3, "on the projected annotations and in the output layers", 0, 0.99)
+    dropout: float = setting(0.35, "on the projected annotations and in the output layers", 0, 0.99)
     label_smoothing: float = setting(0.1, "share of each target spread over the vocabulary", 0, 1)
     coverage: float = setting(0.0, "weight of the doubly stochastic penalty")
     scheduled_sampling: float = setting(0.0, "final chance of feeding the model its own word", 0, 1)
@@ -127,17 +127,17 @@ class ObjectiveSettings(Group):
 class TrainingSettings(Group):
     """training"""
 
-    epochs: int = setting(8, "passes over the training images")
+    epochs: int = setting(7, "passes over the training images")
     batch_size: int = setting(24, "images a step over all processes, each with all its captions", 1)
     limit: int = setting(0, "take the first N images of each split; 0 takes all")
     seed: int = setting(0, "of the weights, the order and every draw", 0, 2**32 - 1)
     optimiser: str = setting("adamw", "the update rule", of=("adamw", "rmsprop"))
     learning_rate: float = setting(2e-3, "the peak of the schedule")
     schedule: str = setting("cosine", "of the learning rate", of=("cosine", "linear", "constant"))
-    warmup: float = setting(0.1, "share of the steps over which the learning rate rises", 0, 1)
+    warmup: float = setting(0.05, "share of the steps over which the learning rate rises", 0, 1)
     weight_decay: float = setting(0.1, "on matrices only")
     clip: float = setting(10.0, "largest norm of the gradient; 0 does not clip")
-    average: float = setting(0.0, "keep a moving average of the weights with this decay; 0 does not", 0, 1)
+    average: float = setting(0.995, "keep a moving average of the weights with this decay; 0 does not", 0, 1)
     patience: int = setting(5, "stop after this many epochs without a better score; 0 never stops")
     select: str = setting("cider", "the validation score that picks the best epoch", of=("cider", "bleu4"))
     finetune: int = setting(0, "train this many of the encoder's last stages")
@@ -159,7 +159,7 @@ class SearchSettings(Group):
     """search"""
 
     beam: int = setting(3, "beam width; 1 is greedy", 1, MAX_BEAM)
-    length_penalty: float = setting(0.0, "rank captions by log-probability / length ** this", -10, 10)
+    length_penalty: float = setting(0.7, "rank captions by log-probability / length ** this", -10, 10)
     max_length: int = setting(40, "most steps of a search, the end token included", 1, MAX_WORDS)
     no_repeat: int = setting(0, "never repeat an n-gram of this length; 0 allows all")
     mode: str = setting("argmax", "how hard attention and glimpses choose where to look", of=MODES)

@@ -37,9 +37,15 @@ class Decoder(nn.Module):
         projected = hidden if same_width else settings.annotation_size
         self.width = projected or channels
         self.projection = nn.Linear(channels, projected) if projected else None
+        # The norm keeps tanh from saturating, which would leave every image with the same first state.
+        inner = settings.embedding_size
         self.initial = nn.ModuleList(
             nn.Sequential(
-                nn.Linear(self.width, self.width), nn.ReLU(), nn.Linear(self.width, hidden), nn.Tanh()
+                nn.Linear(channels, inner),
+                nn.ReLU(),
+                nn.Linear(inner, hidden),
+                nn.LayerNorm(hidden, elementwise_affine=False),
+                nn.Tanh(),
             )
             for _ in ("hidden", "cell")
         )
@@ -51,7 +57,12 @@ class Decoder(nn.Module):
     def drop(self, values: Tensor, active: bool = True) -> Tensor:
         if not (active and self.training and self.rate):
             return values
-        return values * torch.rand_like(values).ge_(self.rate).div_(1 - self.rate)
+        if not values.is_cpu:
+            return functional.dropout(values, self.rate)
+        # A CPU draws random numbers slowly, so each draw of 64 bits decides four units.
+        bits = torch.empty(values.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+        kept = bits.view(torch.int16)[: values.numel()].view(values.shape) >= round((self.rate - 0.5) * 2**16)
+        return values * kept.to(values.dtype).div_(1 - self.rate)
 
     def start(
         self, annotations: Tensor, ops: Ops = PLAIN, mode: str = "argmax", sampled: Tensor | None = None
@@ -60,10 +71,11 @@ class Decoder(nn.Module):
         images, rows, columns, channels = annotations.shape
         dtype = self.embedding.weight.dtype
         values = annotations.flatten(1, 2).to(dtype)
+        mean = values.mean(1)
         if self.projection is not None:
             values = self.drop(ops.linear(self.projection, functional.layer_norm(values, (channels,))).relu())
+            mean = self.drop(functional.layer_norm(mean, (channels,)))
         memory = Memory(values, self.attention.keys(values, ops), (rows, columns), ops, mode, sampled)
-        mean = values.mean(1)
         hidden, cell = (network(mean).to(dtype) for network in self.initial)
         one_each = Rows(torch.arange(images, device=values.device), images, 1)
         return memory, State(hidden, cell, hidden.new_zeros(images, self.feed_size), one_each)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from caption.config import Settings
 from caption.model.readouts import Readout
 from caption.model.records import Glimpse, Memory, State
+from caption.model.windows import STEADY
 
 
 class Sensor(Readout):
@@ -35,11 +36,11 @@ class Sensor(Readout):
         edges = ((centre[:, None, None] + 1) / 2 * cells + sides[:, None] * steps).clamp(0, cells)
         starts = torch.arange(cells, device=centre.device)
         overlap = (edges[..., None] - starts).clamp(0, 1).diff(dim=2)
-        return overlap / overlap.sum(-1, keepdim=True).clamp_min(1e-6), edges / cells
+        return overlap * self.bins / sides[:, None, None], edges / cells  # beyond the image lie zeros
 
     def forward(self, query: Tensor, state: State, memory: Memory) -> tuple[Tensor, Glimpse]:
         ops = memory.ops
-        mean = ops.linear(self.policy, query)
+        mean = STEADY * ops.linear(self.policy, query)
         location, log_prob = mean.detach(), mean.new_zeros(len(mean))
         if memory.mode == "sample":
             sampled = 1.0 if memory.sampled is None else memory.sampled[state.rows.image, None]

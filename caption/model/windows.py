@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from caption.config import Settings
 from caption.model.records import Memory
 
+STEADY = 0.1  # scales a layer that predicts a position; unscaled, one update throws it across the image
+
 
 class Window(nn.Module):
     def __init__(self, settings: Settings) -> None:
@@ -64,7 +66,7 @@ class Predictive(Window):
 
     def forward(self, scores: Tensor, query: Tensor, time: int, memory: Memory) -> Tensor:
         ops, (rows, columns) = memory.ops, memory.grid
-        share = ops.linear(self.position, ops.linear(self.hidden, query).tanh()).sigmoid()
+        share = (STEADY * ops.linear(self.position, ops.linear(self.hidden, query).tanh())).sigmoid()
         down, across = offsets(rows * share[:, :1] - 0.5, columns * share[:, 1:] - 0.5, memory)
         gaussian = torch.exp(-(down**2 + across**2) / (2 * (self.radius / 2) ** 2))
         return softmax_within(scores, down, across, self.radius) * gaussian

@@ -1,6 +1,7 @@
 """A model's first weights: fresh, from word vectors, or from another model."""
 
 import logging
+from collections import Counter
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from caption.config import DecoderSettings, EncoderSettings, SearchSettings, Settings
 from caption.data.corpus import Corpus
 from caption.data.vectors import read_vectors
-from caption.data.vocabulary import Vocabulary
+from caption.data.vocabulary import END, Vocabulary
 from caption.errors import CaptionError
 from caption.model.captioner import Captioner
 from caption.model.checkpoint import Checkpoint
@@ -57,11 +58,22 @@ def new_model(
         )
     torch.manual_seed(settings.seed)
     model = Captioner(settings, vocabulary, encoder)
+    _start_from_frequencies(corpus, model)
     if source is not None:
         _copy_decoder(source, model)
     if settings.word_vectors and len(vocabulary.words) > len(known):
         _copy_vectors(Path(settings.word_vectors).expanduser(), set(vocabulary.words[len(known) :]), model)
     return model
+
+
+@torch.no_grad()
+def _start_from_frequencies(corpus: Corpus, model: Captioner) -> None:
+    """Before it has learnt anything, the model predicts each word as often as it occurs."""
+    counts, vocabulary = torch.ones(len(model.vocabulary)), model.vocabulary
+    words = Counter(chain.from_iterable(chain.from_iterable(corpus.words)))
+    counts.index_add_(0, torch.tensor(vocabulary.encode(words)), torch.tensor(list(words.values())).float())
+    counts[END] += sum(map(len, corpus.words))
+    model.decoder.vocabulary.bias.copy_(counts.log() - counts.log().mean())
 
 
 def _copy_decoder(source: Checkpoint, model: Captioner) -> None:

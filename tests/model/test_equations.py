@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import caption
 from caption.model.ops import TunedOps
 from caption.model.scores import SCORES
-from caption.model.windows import WINDOWS
+from caption.model.windows import STEADY, WINDOWS
 
 CELLS = list(itertools.product(range(GRID[0]), range(GRID[1])))
 
@@ -53,9 +53,10 @@ def test_xu_et_al():
 
 
 def test_the_first_state_comes_from_the_mean_annotation():
-    decoder, a, first, *_ = stepped(steps=1)
+    decoder, a, first, *_ = stepped(steps=1, annotation_size=0)
     for network, value in zip(decoder.initial, (first.hidden, first.cell), strict=True):
-        assert_close(value[0], torch.tanh(network[2](torch.relu(network[0](a.sum(0) / len(a))))))
+        out = network[2](torch.relu(network[0](a.sum(0) / len(a))))
+        assert_close(value[0], torch.tanh((out - out.mean()) / (out.var(correction=0) + 1e-5).sqrt()))
 
 
 @pytest.mark.parametrize("feeding", [True, False])
@@ -98,7 +99,7 @@ def test_local_p():
     decoder, a, before, _, glimpse, _ = stepped(score="dot", window="local-p")
     window, h = decoder.attention.window, before.hidden[0]
     row, column = (
-        torch.tensor(GRID) * torch.sigmoid(window.position(torch.tanh(window.hidden(h)))) - 0.5
+        torch.tensor(GRID) * torch.sigmoid(STEADY * window.position(torch.tanh(window.hidden(h)))) - 0.5
     ).tolist()
     alpha, inside = within(a @ h, row, column)
     gaussian = [math.exp(-((r - row) ** 2 + (c - column) ** 2) / (2 * 0.5**2)) for r, c in CELLS]
@@ -136,7 +137,7 @@ def test_the_glimpse_sensor_pools_patches_round_its_location():
     sensor, (memory, state) = decoder.attention, decoder.start(annotations(1))
     location = torch.tensor([0.0, -0.2], dtype=torch.float64)  # the corner between rows 1, 2 and columns 1, 2
     sensor.policy.weight.data.zero_()
-    sensor.policy.bias.data = location
+    sensor.policy.bias.data = location / STEADY
     context, glimpse = sensor(state.hidden, state, memory)
     a = memory.values[0].view(*GRID, -1)
     fine = [a[r, c] for r in (1, 2) for c in (1, 2)]
@@ -183,3 +184,8 @@ def test_a_score_and_a_window_from_outside(scenes, tmp_path, request):
     assert result.attention[:, 0, :2].sum(1) == pytest.approx(1)
     with pytest.raises(caption.CaptionError, match="built-in"):
         caption.register("dot")(Mine)
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    dropped = tiny_model(dropout=0.3).decoder.train().drop(torch.ones(301, 303))
+    assert ((dropped == 0).float().mean().item(), dropped.mean().item()) == pytest.approx((0.3, 1), abs=0.01)

@@ -49,7 +49,7 @@ def test_a_wide_beam_is_exhaustive(penalty, tuned):
 def test_when_no_beam_ends_the_best_comes_back_cut_off_with_its_maps():
     model = tiny_model()
     model.decoder.vocabulary.bias.data[END] = -1e3
-    (beams,) = model.search(annotations(1), model.search_settings(max_length=5))
+    (beams,) = model.search(annotations(1), model.search_settings(max_length=5, length_penalty=0))
     assert all(one.cut_off and len(one.ids) == len(one.weights) == 5 for one in beams)
     assert beams[0].log_prob == max(one.log_prob for one in beams)
 
