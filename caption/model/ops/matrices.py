@@ -25,6 +25,7 @@ class Matrix:
         self.weight, self.bias = weight, bias
         fast = weight.is_cpu and weight.dtype != torch.float64 and weight.numel() >= WORTH_PACKING
         self.onednn = ONEDNN and fast and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        self.compiled = self.onednn or (weight.is_cpu and weight.dtype == torch.bfloat16)  # for each shape
         self.uses = 0
 
     @cached_property
@@ -48,6 +49,12 @@ def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
+def _usual(rows: int) -> int:
+    """The next of sixteen sizes in each doubling, at least four apart."""
+    step = max(4, 2 ** (rows.bit_length() - 5))
+    return -(-rows // step) * step
+
+
 class LinearLedger(Ledger):
     def __init__(self, weight: Tensor, bias: Tensor | None, working: torch.dtype) -> None:
         self.dtype, self.working = weight.dtype, working
@@ -56,19 +63,34 @@ class LinearLedger(Ledger):
         self.inputs: list[Tensor] = []
         self.gradients: list[Tensor] = []
 
+    def _operand(self, *parts: Tensor) -> Tensor:
+        """The parts' rows in the working precision, followed by zeros up to a usual number of rows.
+
+        oneDNN compiles and keeps a kernel for each shape, and batches of captions come in thousands.
+        """
+        rows = sum(map(len, parts))
+        size = _usual(rows) if self.matrix.compiled else rows
+        if len(parts) == 1 and size == rows:
+            return parts[0].to(self.working)
+        operand = parts[0].new_empty(size, parts[0].shape[1], dtype=self.working)
+        *targets, rest = operand.split([*map(len, parts), size - rows])
+        torch._foreach_copy_(targets, parts)
+        rest.zero_()
+        return operand
+
     def forward(self, inputs: Tensor, rows: Rows | None) -> Tensor:
-        return self.matrix(inputs.to(self.working)).to(self.dtype)
+        return self.matrix(self._operand(inputs))[: len(inputs)].detach().to(self.dtype)
 
     def backward(self, inputs: Tensor, rows: Rows | None, gradient: Tensor, wanted: bool) -> Tensor | None:
-        gradient = gradient.to(self.working)
-        self.inputs.append(inputs.to(self.working))
-        self.gradients.append(gradient)
-        return self.transposed(gradient).to(inputs.dtype) if wanted else None
+        operand = self._operand(gradient)
+        self.inputs.append(inputs)
+        self.gradients.append(operand[: len(inputs)])
+        return self.transposed(operand)[: len(inputs)].to(inputs.dtype) if wanted else None
 
     def settle(self) -> tuple[Tensor | None, ...]:
         if not self.inputs:
             return None, None
-        inputs, gradients = _joined(self.inputs), _joined(self.gradients)
+        inputs, gradients = self._operand(*self.inputs), self._operand(*self.gradients)
         self.inputs, self.gradients = [], []
         bias = None if self.matrix.bias is None else gradients.sum(0).to(self.dtype)
         return (gradients.t() @ inputs).to(self.dtype), bias
