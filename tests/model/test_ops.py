@@ -70,8 +70,8 @@ def test_a_wide_model_in_float32(decoder):
 def test_bfloat16_stays_close(path):
     (loss, gradients), (exact_loss, exact) = wide(precision="auto", tuned=path), wide(tuned=False)
     assert loss.item() == pytest.approx(exact_loss.item(), rel=0.01)
-    for name, gradient in gradients.items():
-        assert (gradient - exact[name]).norm() < 0.15 * exact[name].norm(), name
+    for name, gradient in gradients.items():  # the gate's bias is one number, whose terms nearly cancel
+        assert (gradient - exact[name]).norm() < 0.15 * exact[name].norm() + 1e-4, name
 
 
 def test_the_kernels_trace_into_whole_graphs_for_any_number_of_rows(monkeypatch):
