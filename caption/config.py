@@ -127,7 +127,7 @@ class ObjectiveSettings(Group):
 class TrainingSettings(Group):
     """training"""
 
-    epochs: int = setting(7, "passes over the training images")
+    epochs: int = setting(6, "passes over the training images")
     batch_size: int = setting(24, "images a step over all processes, each with all its captions", 1)
     limit: int = setting(0, "take the first N images of each split; 0 takes all")
     seed: int = setting(0, "of the weights, the order and every draw", 0, 2**32 - 1)

@@ -62,7 +62,10 @@ class Dot(Score):
 
 
 class General(Dot):
-    """e_i = h . W a_i"""
+    """e_i = h . W a_i, with W held as key.weight / sqrt(H).
+
+    Unscaled, a few updates saturate the softmax, and attention stays on whichever cells it had reached.
+    """
 
     same_width = False
 
@@ -71,7 +74,7 @@ class General(Dot):
         self.key = nn.Linear(width, settings.hidden_size, bias=False)
 
     def keys(self, values: Tensor, ops: Ops) -> Tensor:
-        return ops.linear(self.key, values).mT
+        return (ops.linear(self.key, values) * self.key.out_features**-0.5).mT
 
 
 SCORES: dict[str, type[Score]] = {"concat": Concat, "dot": Dot, "general": General}

@@ -68,7 +68,7 @@ def test_luong(name, feeding):
     s = decoder.attention.score
     equation = {
         "dot": lambda a_i: h @ a_i,
-        "general": lambda a_i: h @ s.key.weight @ a_i,
+        "general": lambda a_i: h @ (s.key.weight / len(h) ** 0.5) @ a_i,
         "concat": lambda a_i: (
             s.vector
             @ torch.tanh(torch.cat([s.query.weight, s.key.weight], 1) @ torch.cat([h, a_i]) + s.key.bias)
