@@ -146,6 +146,7 @@ class TrainingSettings(Group):
     scst_epochs: int = setting(0, "epochs of self-critical training on CIDEr-D, after the others")
     scst_learning_rate: float = setting(1e-4, "the peak in the self-critical phase")
     scst_samples: int = setting(5, "captions sampled for each image in that phase", 2, MAX_BEAM)
+    scst_temperature: float = setting(0.5, "of the policy that is sampled and trained in that phase", 0.01)
     precision: str = setting("auto", "auto uses bfloat16 where it is fast", of=("auto", "float32"))
     tuned: bool = setting(True, "use the tuned path; otherwise plain autograd on padded batches")
     compile: bool = setting(False, "fuse the time loop's kernels with torch.compile, for long GPU runs")

@@ -3,6 +3,9 @@
 Each image's sampled captions are pushed up or down by how they score against the mean of the others.
 The end token is part of every caption and reference, so stopping mid-phrase costs reward. Attention
 chooses as it does at test time, without sampling, so that the scored pass retraces the sampled one.
+
+The policy is the model at a temperature. At 1, label smoothing puts a random word in most samples, and
+the phase is spent unlearning those rather than improving the captions that a search would find.
 """
 
 from collections.abc import Sequence
@@ -26,8 +29,10 @@ class SelfCritical(Objective):
     def __init__(self, model: Captioner, references: Sequence[Sequence[Sequence[str]]]) -> None:
         super().__init__(model)
         self.reward = CiderReward([[(*words, STOP) for words in own] for own in references])
-        samples, length = self.settings.scst_samples, self.settings.max_length
-        self.sampling = SearchSettings(beam=samples, temperature=1.0, max_length=length)
+        settings = self.settings
+        self.sampling = SearchSettings(
+            beam=settings.scst_samples, temperature=settings.scst_temperature, max_length=settings.max_length
+        )
 
     def forward(self, batch: Batch, done: float = 0.0) -> tuple[Tensor, Measures]:
         decoder, vocabulary, samples = self.model.decoder, self.model.vocabulary, self.sampling.beam
@@ -46,7 +51,7 @@ class SelfCritical(Objective):
         advantage = send(advantage.flatten()[captions.order], annotations.device)
         captions = captions.to(annotations.device)
         outputs, _ = force(decoder, *decoder.start(annotations, ops, self.sampling.mode), captions)
-        logits = decoder.logits(outputs, ops)
+        logits = decoder.logits(outputs, ops) / self.sampling.temperature
         banned = torch.zeros_like(logits[0])
         banned[PAD] = banned[START] = banned[UNKNOWN] = -torch.inf  # as they were in the sampling
         losses, log_probs = self.cross_entropy(logits + banned, captions.targets, 0.0)
