@@ -46,6 +46,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "dropout": 0.25,
         "epochs": 8,
     },
+    "best": {
+        "encoder": "facebook/dinov2-base",
+        "image_size": 196,
+        "grid": 7,
+        "encoder_precision": "auto",
+        "scst_epochs": 4,
+    },
     "paper-soft": {**PAPER, "readout": "soft", "coverage": 0.33},
     "paper-hard": {**PAPER, "readout": "hard", "gate": False, "coverage": 0.0},
     "luong-dot": {"decoder": "luong", "score": "dot"},
