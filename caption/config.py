@@ -29,7 +29,9 @@ def _checked(spec: Field, value: Any) -> Any:
     if type(value) is not kind:
         wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
         raise CaptionError(f"{flag(spec.name)} must be {wanted}, not {value!r}.")
-    if kind in (int, float) and not (meta["low"] <= value <= meta["high"] and value not in (math.inf, -math.inf)):
+    if kind in (int, float) and not (
+        meta["low"] <= value <= meta["high"] and value not in (math.inf, -math.inf)
+    ):
         limit = f" and at most {meta['high']}" if meta["high"] < math.inf else ""
         raise CaptionError(f"{flag(spec.name)} must be at least {meta['low']}{limit}, not {value}.")
     if meta["choices"] and value not in meta["choices"]:
