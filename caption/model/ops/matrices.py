@@ -12,6 +12,7 @@ from caption.model.rows import Rows
 ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 WORTH_PACKING = 2**16  # elements of a matrix
 FEW_ROWS = 256
+STRIP = 64  # columns
 
 
 class Matrix:
@@ -30,15 +31,22 @@ class Matrix:
 
     @cached_property
     def packed(self) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), FEW_ROWS // 4)
+        return torch.ops.mkldnn._reorder_linear_weight(_contiguous(self.weight), FEW_ROWS // 4)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         self.uses += 1
         if self.onednn and (len(inputs) <= FEW_ROWS or self.uses > 1):
             return _onednn(inputs, self.packed, self.bias)
         if self.onednn and self.weight.dtype == torch.float32:
-            return _onednn(inputs, self.weight.contiguous(), self.bias)
+            return _onednn(inputs, _contiguous(self.weight), self.bias)
         return functional.linear(inputs, self.weight, self.bias)
+
+
+def _contiguous(matrix: Tensor) -> Tensor:
+    """A transposed matrix is copied in strips that fit the cache, which is quicker than torch's own copy."""
+    if matrix.is_contiguous():
+        return matrix
+    return torch.cat(matrix.split(STRIP, 1), 1).contiguous()
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -15,7 +15,11 @@ import torch
 from torch import Tensor
 
 SOURCE = Path(__file__).with_name("additive.c")
-FLAGS = (["-march=native", "-fopenmp"], ["-fopenmp-simd"])
+FLAGS = (  # the first set that the compiler accepts is used
+    ["-march=native", "-fopenmp", "-mprefer-vector-width=512"],
+    ["-march=native", "-fopenmp"],
+    ["-fopenmp-simd"],
+)
 
 
 @cache
