@@ -1,7 +1,7 @@
 """Every setting, in frozen dataclasses that check themselves. Each field is also a command-line flag."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -19,6 +19,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def chosen(what: str, value: Any, choices: Collection[str]) -> str:
+    """The choice that a value names, whatever its letter case or the spaces around it."""
+    name = str(value).strip().lower()
+    if name not in choices:
+        raise unknown(what, value, choices)
+    return name
+
+
 def _checked(spec: Field, value: Any) -> Any:
     kind: type = type(spec.default)
     meta = spec.metadata
@@ -29,14 +37,12 @@ def _checked(spec: Field, value: Any) -> Any:
     if type(value) is not kind:
         wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
         raise CaptionError(f"{flag(spec.name)} must be {wanted}, not {value!r}.")
-    if kind in (int, float) and not (
-        meta["low"] <= value <= meta["high"] and value not in (math.inf, -math.inf)
-    ):
+    if kind is float and not math.isfinite(value):
+        raise CaptionError(f"{flag(spec.name)} must be a finite number, not {value}.")
+    if kind in (int, float) and not meta["low"] <= value <= meta["high"]:
         limit = f" and at most {meta['high']}" if meta["high"] < math.inf else ""
         raise CaptionError(f"{flag(spec.name)} must be at least {meta['low']}{limit}, not {value}.")
-    if meta["choices"] and value not in meta["choices"]:
-        raise unknown(flag(spec.name), value, meta["choices"])
-    return value
+    return chosen(flag(spec.name), value, meta["choices"]) if meta["choices"] else value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from caption.config import Settings
-from caption.errors import CaptionError, unknown
+from caption.config import Settings, chosen
+from caption.errors import CaptionError
 from caption.textfile import parse_json, read_text
 
 PAPER: dict[str, Any] = {
@@ -85,7 +85,7 @@ def read_settings(path: str | Path) -> dict[str, Any]:
             raise CaptionError(
                 f"{path} is neither JSON nor TOML: {error}. Write lines like: epochs = 8"
             ) from error
-    if not isinstance(values, dict):
+    if not isinstance(values, dict) or not text.strip():
         raise CaptionError(f'{path} must hold one object of settings, such as {{"epochs": 8}}.')
     named = {key.strip().lower().replace("-", "_"): value for key, value in values.items()}
     if len(named) < len(values):
@@ -103,8 +103,8 @@ def resolve(
     written = read_settings(config) if config else {}
     in_file = written.pop("preset", None)
     preset = preset or in_file
-    if preset is not None and not (isinstance(preset, str) and preset in PRESETS):
-        raise unknown("preset", preset, PRESETS)
+    if preset is not None:
+        preset = chosen("preset", preset, PRESETS)
     try:
         return (base or Settings()).updated(
             {**(PRESETS[preset] if preset else {}), **written, **(changes or {})}
