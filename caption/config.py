@@ -37,7 +37,7 @@ def _checked(spec: Field, value: Any) -> Any:
     if type(value) is not kind:
         wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
         raise CaptionError(f"{flag(spec.name)} must be {wanted}, not {value!r}.")
-    if kind is float and not math.isfinite(value):
+    if isinstance(value, float) and not math.isfinite(value):
         raise CaptionError(f"{flag(spec.name)} must be a finite number, not {value}.")
     if kind in (int, float) and not meta["low"] <= value <= meta["high"]:
         limit = f" and at most {meta['high']}" if meta["high"] < math.inf else ""
