@@ -33,6 +33,17 @@ def local_world() -> int:
 
 
 @contextlib.contextmanager
+def _output_to_errors() -> Iterator[None]:
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
+
+
+@contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[torch.device]:
     """Join the other processes, if there are any, and yield this one's device."""
     if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1 or _joined():
@@ -42,7 +53,8 @@ def joined(device: torch.device) -> Iterator[torch.device]:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, timeout=timedelta(hours=2))
+    with _output_to_errors():  # torch 2.9's Gloo announces itself on standard output, where results go
+        distributed.init_process_group(backend, timeout=timedelta(hours=2))
     try:
         yield device
     finally:
