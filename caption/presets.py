@@ -103,12 +103,9 @@ def resolve(
     written = read_settings(config) if config else {}
     in_file = written.pop("preset", None)
     preset = preset or in_file
-    if preset is not None:
-        preset = chosen("preset", preset, PRESETS)
+    recipe = {} if preset is None else PRESETS[chosen("preset", preset, PRESETS)]
     try:
-        return (base or Settings()).updated(
-            {**(PRESETS[preset] if preset else {}), **written, **(changes or {})}
-        )
+        return (base or Settings()).updated({**recipe, **written, **(changes or {})})
     except CaptionError as error:
         if config:
             raise CaptionError(f"{error} (Settings were read from {config}.)") from error

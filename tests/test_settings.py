@@ -4,6 +4,16 @@ from caption import CaptionError
 from caption.presets import resolve
 
 
+@pytest.mark.parametrize(
+    "text", ['{"Epochs": 1, "preset": "hard", "seed": 4}', 'preset = "hard"\r\nepochs = 1\r\nseed = 4']
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_flags_win_over_the_file_and_the_file_over_the_preset(text, encoding, tmp_path):
+    (tmp_path / "settings").write_bytes(text.encode(encoding))
+    settings = resolve(None, tmp_path / "settings", {"seed": 5})
+    assert (settings.readout, settings.epochs, settings.seed) == ("hard", 1, 5)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     "text", ['{"Preset": "HARD", "Schedule": " Linear "}', 'preset = "Hard"\r\nschedule = "LINEAR"\r\n']

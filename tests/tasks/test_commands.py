@@ -154,18 +154,6 @@ def test_shell_completion(run):
     assert "--hidden-size" in run("--completion", "bash").out
 
 
-@pytest.mark.parametrize(
-    "text", ['{"Epochs": 1, "preset": "hard", "seed": 4}', 'preset = "hard"\r\nepochs = 1\r\nseed = 4']
-)
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_flags_win_over_the_file_and_the_file_over_the_preset(text, encoding, tmp_path):
-    from caption.presets import resolve
-
-    (tmp_path / "settings").write_bytes(text.encode(encoding))
-    settings = resolve(None, tmp_path / "settings", {"seed": 5})
-    assert (settings.readout, settings.epochs, settings.seed) == ("hard", 1, 5)
-
-
 def test_the_demo(run, tmp_path):
     out = run("demo", "--out", tmp_path, "--scenes", 8, "--epochs", 1).out
     assert "expectation" in out and "argmax" in out and len(list((tmp_path / "overlays").iterdir())) == 4
