@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 import caption
-from caption.model.checkpoint import read_checkpoint
+from caption.inference.checkpoint import read_checkpoint
 
 SETTINGS = caption.SCENE_SETTINGS | {"finetune": 0, "epochs": 2, "dropout": 0.2, "checkpoint_minutes": 0}
 SETTINGS |= {"image_size": 128, "grid": 4, "average": 0.9}

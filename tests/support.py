@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from caption.config import Settings, flag
-from caption.data.vocabulary import END, Vocabulary
-from caption.model.captioner import Captioner
-from caption.model.checkpoint import read_checkpoint
+from caption.config.settings import Settings, flag
+from caption.text.vocabulary import END, Vocabulary
+from caption.inference.captioner import Captioner
+from caption.inference.checkpoint import read_checkpoint
 from caption.model.decoders import DECODERS
-from caption.model.encoder import Encoder
-from caption.model.scores import SCORES
-from caption.model.windows import WINDOWS
+from caption.model.encoders.encoder import Encoder
+from caption.model.attention.scores import SCORES
+from caption.model.attention.windows import WINDOWS
 from caption.training.batches import make_batch
 from caption.training.objective import Likelihood
 

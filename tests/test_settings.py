@@ -1,7 +1,7 @@
 import pytest
 
 from caption import CaptionError
-from caption.presets import resolve
+from caption.config.presets import resolve
 
 
 @pytest.mark.parametrize(

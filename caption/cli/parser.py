@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import shtab
 
 from caption import __version__
-from caption.config import GROUPS, Group, SearchSettings, flag
-from caption.presets import PRESETS
+from caption.config.presets import PRESETS
+from caption.config.settings import GROUPS, Group, SearchSettings, flag
 
 Options = argparse.ArgumentParser
 MODEL = "a run's folder, a saved model, or a bundled one (flickr8k-soft, flickr8k-hard)"

@@ -25,6 +25,11 @@ class Dataset:
     splits: dict[str, tuple[Example, ...]]  # a key for each of SPLITS
     problems: tuple[str, ...] = ()  # what was left out or repaired, with file and line
 
+    @property
+    def name(self) -> str:
+        """Its caption file with the folder that holds it, wherever that lies."""
+        return "/".join(self.source.resolve().parts[-2:])
+
     def split(self, name: str) -> tuple[Example, ...]:
         """The examples of a split that must not be empty."""
         if not self.splits.get(name):

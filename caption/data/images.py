@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from caption.base.limits import MAX_PIXELS
 from caption.data import folders, names
 from caption.errors import CaptionError
-from caption.limits import MAX_PIXELS
 
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,

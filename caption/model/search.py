@@ -4,32 +4,23 @@ B images, K slots an image, N rows being stepped, V words. A caption that ends k
 beam narrows, and an image is done when K captions have ended.
 """
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from caption.config import SearchSettings
-from caption.data.vocabulary import END, PAD, START, UNKNOWN
-from caption.model.decoders import Decoder
-from caption.model.ops import PLAIN, Ops
-from caption.model.readouts import draw
+from caption.config.settings import SearchSettings
+from caption.model.annotations import Annotations
+from caption.model.attention.estimator import draw
+from caption.model.decoders.base import Decoder
+from caption.model.hypothesis import Hypothesis, Trail
+from caption.model.kernels import Ops, current
 from caption.model.records import Glimpse
 from caption.model.rows import Rows
+from caption.text.vocabulary import END, PAD, START, UNKNOWN
 
 POLL = 8  # off the CPU, ask only every so many steps whether all have ended: asking stalls the device
-
-
-@dataclass(frozen=True)
-class Hypothesis:
-    ids: list[int]  # without the end token
-    log_prob: float  # with the end token's, unless cut off
-    score: float  # what it is ranked by
-    cut_off: bool
-    weights: np.ndarray  # [words, locations]
-    used: np.ndarray  # [words, locations]
-    boxes: np.ndarray  # [words, scales, 4]
 
 
 def ban(log_probs: Tensor, history: Tensor, no_repeat: int) -> Tensor:
@@ -70,32 +61,36 @@ def _sampled(
 
 @torch.no_grad()
 def search(
-    decoder: Decoder, annotations: Tensor, settings: SearchSettings, ops: Ops = PLAIN
+    decoder: Decoder, annotations: Tensor | Annotations, settings: SearchSettings, ops: Ops | None = None
 ) -> list[list[Hypothesis]]:
     """Up to `beam` captions for each image, best first; those that were cut off come last."""
-    images, width, device = len(annotations), settings.beam, annotations.device
-    shrink = ops.packed and annotations.is_cpu
-    memory, state = decoder.start(annotations, ops, settings.mode)
+    with (ops or current()).active():
+        return _search(decoder, Annotations.of(annotations), settings)
+
+
+def _search(decoder: Decoder, annotations: Annotations, settings: SearchSettings) -> list[list[Hypothesis]]:
+    images, width, device = len(annotations), settings.beam, annotations.values.device
+    memory, state = decoder.open(annotations, settings.mode)
+    on_cpu = device.type == "cpu"
     every = torch.arange(images * width, device=device)
     first = every[::width, None]  # each image's first slot
 
-    totals = state.hidden.new_zeros(images, width)  # minus infinity in a slot that is not going on
+    totals = memory.values.new_zeros(images, width)  # minus infinity in a slot that is not going on
     if not settings.temperature:
         totals[:, 1:] = -torch.inf
     room = torch.full((images,), width, device=device)
     history = torch.full((images * width, 1), START, device=device)
-    paths = history[:, :0]  # for each word, its row among all the glimpses so far
     source = every // width  # the row of `state` that each slot continues
-    glimpses, records, stepped = [], [], 0
+    glimpses, links, endings, stepped = [], [], [], 0
     for time in range(settings.max_length):
         going = totals.flatten() > -torch.inf
-        if (annotations.is_cpu or time % POLL == POLL - 1) and not going.any():
+        if (on_cpu or time % POLL == POLL - 1) and not going.any():
             break
-        rows = Rows(going.nonzero()[:, 0] if shrink else every, images, width)
+        rows = Rows(going.nonzero()[:, 0] if on_cpu and memory.ops.packed else every, images, width)
         output, glimpse, state = decoder.step(
             history[rows.slot, -1], state.take(source[rows.slot], rows), memory
         )
-        log_probs = decoder.logits(output, ops, dropout=False).log_softmax(-1)
+        log_probs = decoder.log_probs(output, glimpse, memory, rows)
         log_probs = ban(log_probs, history[rows.slot, 1:], settings.no_repeat)
         if settings.temperature:
             totals, parents, words = _sampled(log_probs, rows, totals, settings)
@@ -105,46 +100,38 @@ def search(
         parents = (parents + first).flatten()
         source = rows.spread(every[: len(rows)]).flatten()[parents]
         history = torch.cat([history[parents], words.view(-1, 1)], 1)
-        paths = torch.cat([paths[parents], stepped + source[:, None]], 1)
+        links.append(torch.stack([parents, words.flatten(), stepped + source]))
         stepped += len(rows)
-        glimpses.append(glimpse)
+        glimpses.append(replace(glimpse, log_prob=None, entropy=None, query=None))
         ended = ((words == END) | (time == settings.max_length - 1)) & (totals > -torch.inf)
-        records.append(_Ended.of(ended.flatten(), totals.flatten(), history, paths, shrink))
+        endings.append(totals.masked_fill(~ended, -torch.inf).flatten())
         room = room - ended.sum(1)
         totals = totals.masked_fill(ended, -torch.inf)
-    return _collect(records, Glimpse.join(glimpses), images, settings)
-
-
-@dataclass(frozen=True)
-class _Ended:
-    """Slots after one step; those whose total is finite ended there."""
-
-    slots: Tensor
-    totals: Tensor
-    history: Tensor
-    paths: Tensor
-
-    @staticmethod
-    def of(ended: Tensor, totals: Tensor, history: Tensor, paths: Tensor, shrink: bool) -> "_Ended":
-        slots = ended.nonzero()[:, 0] if shrink else torch.arange(len(ended), device=ended.device)
-        return _Ended(slots, totals.masked_fill(~ended, -torch.inf)[slots], history[slots, 1:], paths[slots])
+    trail = Trail(Glimpse.join(glimpses), annotations)
+    return _collect(torch.stack(links).cpu().numpy(), torch.stack(endings).cpu().numpy(), trail, settings)
 
 
 def _collect(
-    records: list[_Ended], seen: Glimpse, images: int, settings: SearchSettings
+    links: np.ndarray, endings: np.ndarray, trail: Trail, settings: SearchSettings
 ) -> list[list[Hypothesis]]:
-    weights, used, boxes = (tensor.float().cpu().numpy() for tensor in (seen.weights, seen.used, seen.boxes))
-    found: list[list[tuple[int, Hypothesis]]] = [[] for _ in range(images)]
-    for record in records:
-        columns = (record.slots, record.totals, record.history, record.paths)
-        for slot, total, ids, path in zip(*(column.tolist() for column in columns), strict=True):
-            if total == -torch.inf:
-                continue
-            score, cut_off = total / len(ids) ** settings.length_penalty, ids[-1] != END
-            if not cut_off:
-                ids, path = ids[:-1], path[:-1]
-            hypothesis = Hypothesis(ids, total, score, cut_off, weights[path], used[path], boxes[path])
-            found[slot // settings.beam].append((slot, hypothesis))
+    """Trace each caption back from its end.
+
+    For each step and slot, `links` [steps, 3, slots] holds the parent slot, the word and the glimpse's row,
+    and `endings` [steps, slots] the total of a caption that ended there.
+    """
+    lasts, slots = np.nonzero(endings != -np.inf)
+    words, paths = np.zeros((2, len(slots), len(links)), np.int64)
+    at = slots.copy()
+    for time in reversed(range(len(links))):
+        live = lasts >= time
+        at[live], words[live, time], paths[live, time] = links[time][:, at[live]]
+
+    found: list[list[tuple[int, Hypothesis]]] = [[] for _ in trail.layouts]
+    for last, slot, ids, path in zip(lasts.tolist(), slots.tolist(), words, paths, strict=True):
+        total, cut_off, image = float(endings[last, slot]), bool(ids[last] != END), slot // settings.beam
+        score, length = total / (last + 1) ** settings.length_penalty, last + cut_off
+        maps = trail.of(image, path[:length])
+        found[image].append((slot, Hypothesis(ids[:length].tolist(), total, score, cut_off, **maps)))
 
     def rank(entry: tuple[int, Hypothesis]) -> tuple[float, ...]:
         """Samples stay in the order of their slots: the first is then a fair draw."""

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from caption import atomic
+from caption.base import atomic
+from caption.base.maps import Maps
 from caption.errors import CaptionError
-from caption.maps import Maps
 from caption.render.fonts import lettering
 from caption.render.frames import frames, note, photograph
 

@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
+from caption.base.maps import WHOLE, Box, Maps
 from caption.data.images import load_image
 from caption.errors import CaptionError
-from caption.maps import WHOLE, Box, Maps
 
 SHADE = 0.3  # the brightness left where there is no attention
 GLOW = 0.2  # the white added at the peak, so that attention shows on a black ground too

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, features
 
-from caption.maps import Maps
+from caption.base.maps import Maps
 from caption.render.frames import check, note, photograph, relative_weights, word_boxes
 from caption.render.records import Entry, GalleryItem
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from PIL import Image
 
-from caption.maps import Maps
+from caption.base.maps import Maps
 from caption.render.figures import figure_bytes, save_figure
 from caption.render.fonts import lettering, width_in_letters
 from caption.render.frames import frames, note, photograph

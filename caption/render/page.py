@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Self
 
-from caption.maps import Maps
+from caption.base.maps import Maps
 from caption.render.document import html_path, write_document
 from caption.render.gallery import PAGE_BYTES, item_record, json_line, thumbnail
 from caption.render.records import Entry, GalleryItem

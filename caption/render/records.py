@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from caption.maps import Maps
+from caption.base.maps import Maps
 
 METRICS = {
     "bleu1": "BLEU-1",

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Sequence
 from pathlib import Path
 
-from caption import atomic
+from caption.base import atomic
 from caption.errors import CaptionError
 from caption.render import curves, summary, tables
 from caption.render.document import html_path, write_document

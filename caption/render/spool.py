@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from caption import atomic
+from caption.base import atomic
 from caption.errors import CaptionError
 
 

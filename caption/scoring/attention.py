@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from caption.base.maps import WHOLE, Box
 from caption.errors import CaptionError
-from caption.maps import WHOLE, Box
 
 CENTRE_SIGMA = 0.25  # of the centre baseline's Gaussian, as a fraction of the view's width and height
 _MEASURES = ("mass", "peak", "uniform_mass", "uniform_peak", "centre_mass", "centre_peak")

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from caption.base.limits import MAX_CAPTION_CHARACTERS
 from caption.errors import CaptionError, warn
-from caption.limits import MAX_CAPTION_CHARACTERS
 from caption.scoring.meteor import meteor_score
 from caption.scoring.ngrams import ORDERS, count_ngrams
-from caption.tokenisers import tokeniser_named
+from caption.text.tokenisers import tokeniser_named
 
 CIDER_SIGMA = 6.0  # words; the width of CIDEr-D's length penalty
 ROUGE_BETA = 1.2

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from caption.config import SearchSettings
+from caption.config.settings import SearchSettings
 from caption.data.dataset import Dataset
 from caption.errors import CaptionError
-from caption.model.saved import BEST, find_model, load
+from caption.inference.saved import BEST, find_model, load
 from caption.render.document import html_path
 from caption.render.records import METRICS, Difference, Entry, GalleryItem, Group, Report
 from caption.render.report import save_report

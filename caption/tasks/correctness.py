@@ -5,10 +5,10 @@ from itertools import islice
 
 from caption.data.dataset import Example
 from caption.data.regions import Regions
-from caption.model.captioner import Captioner
-from caption.model.features import Features
+from caption.features.extraction import Features
+from caption.inference.captioner import Captioner
 from caption.scoring.attention import Correctness
-from caption.tokenisers import tokenise
+from caption.text.tokenisers import tokenise
 
 IMAGES_AT_ONCE = 32
 

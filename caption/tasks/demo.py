@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from caption.atomic import write_text
+from caption.base.atomic import write_text
+from caption.config.presets import resolve
 from caption.data.scenes import SIZE, generate_scenes
 from caption.errors import CaptionError
-from caption.model.saved import load
-from caption.presets import resolve
+from caption.inference.saved import load
 from caption.tasks.evaluate import Evaluation, evaluate
 from caption.tasks.train import train
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from caption.atomic import write_text
+from caption.base.atomic import write_text
 from caption.data.images import find_images
 from caption.errors import CaptionError, warn
-from caption.model.captioner import Captioner
-from caption.model.description import Description
-from caption.model.saved import DEFAULT_MODEL, load
+from caption.inference.captioner import Captioner
+from caption.inference.description import Description
+from caption.inference.saved import DEFAULT_MODEL, load
 
 
 def describe(

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from caption import ranks
+from caption.base import ranks
 from caption.data.dataset import Example
 from caption.data.regions import find_regions
-from caption.devices import pick_device
 from caption.errors import CaptionError
-from caption.model.captioner import Captioner
-from caption.model.decoding import decode_split
-from caption.model.features import CachedFeatures, Features, LiveFeatures
-from caption.model.saved import load
-from caption.model.search import Hypothesis
+from caption.features.extraction import CachedFeatures, Features, LiveFeatures
+from caption.inference.captioner import Captioner
+from caption.inference.decoding import decode_split
+from caption.inference.saved import load
+from caption.model.devices import pick_device
+from caption.model.hypothesis import Hypothesis
 from caption.scoring.attention import map_statistics
 from caption.scoring.meteor import meteor_installed
 from caption.scoring.metrics import score_captions

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from caption.config.effect import name_inert
 from caption.data.dataset import Dataset, Example
 from caption.data.images import bad_images
 from caption.data.read import read_dataset
@@ -12,8 +13,16 @@ from caption.errors import CaptionError, warn
 Data = str | Path | Dataset
 
 
-def open_data(data: Data, images: str | Path | None = None, need_images: bool = True) -> Dataset:
-    dataset = data if isinstance(data, Dataset) else read_dataset(data, images, need_images=need_images)
+def open_data(
+    data: Data, images: str | Path | None = None, need_images: bool = True, **reading: str | None
+) -> Dataset:
+    """`reading` holds `read_dataset`'s other keywords."""
+    if isinstance(data, Dataset):
+        given = [name for name, value in ({"images": images} | reading).items() if value is not None]
+        name_inert(given, dict.fromkeys(given, "the data set has already been read"))
+    dataset = (
+        data if isinstance(data, Dataset) else read_dataset(data, images, need_images=need_images, **reading)
+    )
     if problems := dataset.problems:
         more = f" And {len(problems) - 3} more: `caption data` lists them." if len(problems) > 3 else ""
         warn(" ".join(problems[:3]) + more)

@@ -10,7 +10,7 @@ from caption.scoring.meteor import meteor_installed
 from caption.scoring.metrics import score_captions
 from caption.scoring.results import read_results
 from caption.tasks.inputs import Data, open_data
-from caption.tokenisers import choose_tokeniser
+from caption.text.tokenisers import choose_tokeniser
 
 
 def score(

@@ -18,29 +18,27 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from caption import ranks
-from caption.data.corpus import Corpus
+from caption.base import ranks
+from caption.base.prefetch import prefetch
 from caption.data.dataset import Example
-from caption.data.prefetch import prefetch
 from caption.errors import CaptionError, Interrupted
-from caption.model.captioner import Captioner
-from caption.model.checkpoint import read_checkpoint, write_checkpoint
-from caption.model.decoding import decode_split
-from caption.model.features import THREADS, Features
-from caption.model.saved import model_parts, save_model
+from caption.features.extraction import THREADS, Features
+from caption.inference.captioner import Captioner
+from caption.inference.checkpoint import read_checkpoint, write_checkpoint
+from caption.inference.decoding import decode_split
+from caption.model.batches import Batch, make_batch, sampling_chance
+from caption.model.records import Measures
 from caption.scoring.attention import map_statistics
 from caption.scoring.metrics import score_captions
 from caption.training import monitor
-from caption.training.batches import Batch, make_batch
+from caption.training.corpus import Corpus
 from caption.training.interrupts import stop_requests
-from caption.training.objective import Likelihood, Measures
-from caption.training.run import Progress, Run
-from caption.training.selfcritical import SelfCritical
+from caption.training.phases import PHASES, phase_goes_on, phases_left
+from caption.training.run import STATE, Progress, Run
 from caption.training.stepper import Stepper
 
 log = logging.getLogger(__name__)
 SYNC_EVERY = 25  # steps between two readings of the measures, which stall a GPU
-STATE = "training/"  # the prefix of the stepper's tensors in a checkpoint
 
 
 class Trainer:
@@ -63,16 +61,16 @@ class Trainer:
         self._clock = self._saved_at = time.monotonic()
 
     def train(self, state: dict[str, Tensor] | None = None) -> None:
-        """Run what is left of both phases. `state` is the stepper's, from a checkpoint."""
+        """Run what is left of the phases. `state` is the stepper's, from a checkpoint."""
         progress, settings = self.progress, self.settings
         with stop_requests() as stop:
-            for phase, epochs in enumerate((settings.epochs, settings.scst_epochs)):
-                if phase < progress.phase or not epochs:
-                    continue
-                if phase > progress.phase:
-                    self._enter(phase)
+            for name in phases_left(progress, settings):
+                if name != progress.phase:
+                    self._enter(name)
                     state = None
-                stepper = self._stepper(epochs * self.per_epoch)
+                phase = PHASES[name]
+                epochs, rate = getattr(settings, phase.epochs), getattr(settings, phase.learning_rate)
+                stepper = Stepper(phase.objective(self.model, self.corpus), rate, epochs * self.per_epoch)
                 if state is None:
                     self._save(stepper)
                 else:
@@ -83,26 +81,18 @@ class Trainer:
                 if progress.validated < epochs:
                     log.info(f"Stopped early: no better {settings.select} in {progress.stale} epochs.")
 
-    def _enter(self, phase: int) -> None:
-        """The self-critical phase starts from the best weights so far."""
+    def _enter(self, phase: str) -> None:
         if self.progress.best is not None:
             best = ranks.gather(read_checkpoint(self.run.best).tensors if self.writes else None)[0]
             self.model.load_state_dict(best or {}, strict=False)
         self.progress.phase = phase
         self.progress.step = self.progress.validated = self.progress.stale = 0
 
-    def _stepper(self, steps: int) -> Stepper:
-        model, settings = self.model, self.settings
-        torch.manual_seed(settings.seed)
-        if self.progress.phase == 0:
-            return Stepper(Likelihood(model).to(model.device), settings.learning_rate, steps)
-        return Stepper(SelfCritical(model, self.corpus.words), settings.scst_learning_rate, steps)
-
     def _load(self, steps: int, numbered: tuple[int, list[int]]) -> Batch:
         """This process's share of a step. One with no share repeats an image, at no weight."""
         (step, images), settings = numbered, self.settings
         coins = np.random.default_rng([settings.seed, step, 1]).random(len(images))
-        sampled = coins >= settings.expectation * (1 - settings.anneal * step / steps)
+        sampled = coins >= 1 - sampling_chance(settings, step / steps)
         share = slice(ranks.rank(), None, ranks.world())
         weights = (1 / sum(len(self.corpus.words[image]) for image in images), 1 / len(images))
         if not images[share]:
@@ -125,7 +115,7 @@ class Trainer:
         options = {"desc": f"epoch {epoch + 1}", "unit": "step", "leave": False, "disable": quiet or None}
         with contextlib.closing(batches), tqdm(total=stepper.steps, initial=progress.step, **options) as bar:  # type: ignore
             for batch in batches:
-                entropy = [settings.seed, progress.phase, progress.step, ranks.rank()]
+                entropy = [settings.seed, PHASES[progress.phase].stream, progress.step, ranks.rank()]
                 torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
                 measures = stepper(batch, progress.step)
                 self._unread.append(
@@ -180,7 +170,7 @@ class Trainer:
         self._check(stepper)
         self._tick()
         if self.writes:
-            facts, tensors = model_parts(self.model)
+            facts, tensors = self.model.contents()
             tensors |= {STATE + name: value for name, value in stepper.state().items()}
             write_checkpoint(self.run.last, facts | {"progress": asdict(self.progress)}, tensors)
             self.run.write_records(self.settings, self.progress.history)
@@ -201,15 +191,12 @@ class Trainer:
             score = scores[self.settings.select]
             best = progress.best is None or score >= progress.best
             if best and self.writes:
-                save_model(model, self.run.best)
+                model.save(self.run.best)
         progress.stale = 0 if progress.best is None or score > progress.best else progress.stale + 1
         progress.best = score if best else progress.best
-        maps = map_statistics([one.weights.reshape(-1, *model.encoder.shape[:2]) for one in found])
+        maps = map_statistics([one.weights[:, None] for one in found])
         self._tick()
-        epoch: dict = {
-            "epoch": len(progress.history) + 1,
-            "phase": ("likelihood", "self-critical")[progress.phase],
-        }
+        epoch: dict = {"epoch": len(progress.history) + 1, "phase": progress.phase}
         epoch |= {name: total / count for name, (total, count) in progress.sums.items() if count}
         epoch |= {f"val_{name}": value for name, value in scores.items()} | maps
         progress.history.append(epoch | {"mode": search.mode, "seconds": progress.seconds, "best": best})
@@ -225,7 +212,3 @@ class Trainer:
                 model.description(*image, one, search.mode) for image, one in zip(shown, found, strict=False)
             ]
             monitor.publish(self.run, progress.history, samples)
-
-
-def phase_goes_on(progress: Progress, epochs: int, patience: int) -> bool:
-    return progress.validated < epochs and not (patience and progress.stale >= patience)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from caption.base.maps import Maps
 from caption.errors import warn
-from caption.maps import Maps
 from caption.training.run import History, Run
 
 log = logging.getLogger(__name__)

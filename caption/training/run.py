@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from torch import Tensor
 
-from caption import ranks
-from caption.atomic import remove_leftovers, write_text
-from caption.config import Settings
+from caption.base import ranks
+from caption.base.atomic import remove_leftovers, write_text
+from caption.base.textfile import parse_json, read_text
+from caption.config.settings import Settings
 from caption.errors import CaptionError
-from caption.model.saved import BEST
-from caption.textfile import parse_json, read_text
+from caption.inference.checkpoint import Checkpoint, damaged, is_checkpoint
+from caption.inference.saved import BEST
 
 History = list[dict[str, Any]]
+STATE = "training/"  # the prefix of the stepper's tensors in a checkpoint
 
 
 @dataclass
@@ -24,7 +27,7 @@ class Progress:
     """How far a run has come. With the weights and the optimiser, it is all that resuming needs."""
 
     data: str  # the corpus's fingerprint
-    phase: int = 0  # 0: likelihood; 1: self-critical
+    phase: str = "likelihood"  # a key of PHASES
     step: int = 0  # within the phase
     validated: int = 0  # epochs of the phase that have been scored
     best: float | None = None
@@ -32,6 +35,22 @@ class Progress:
     seconds: float = 0.0  # of training and validation so far
     sums: dict[str, list[float]] = field(default_factory=dict)  # this epoch's measures: sum, count
     history: History = field(default_factory=list)
+
+
+def stored_training(last: Checkpoint) -> tuple[Progress, dict[str, Tensor]]:
+    """A checkpoint's progress and its stepper's state, in today's format."""
+    if "progress" not in last.facts:
+        raise damaged(last.path, "it holds no training state")
+    progress, state = last.facts["progress"], last.part(STATE)
+    if last.version == 1:  # phases were numbered, and the estimator was the objective's
+        progress = progress | {"phase": ("likelihood", "self-critical")[progress["phase"]]}
+        state = {
+            name.replace("objective/reinforce.", "estimator/").replace(
+                "/reinforce.", "/model.estimator."
+            ): value
+            for name, value in state.items()
+        }
+    return Progress(**progress), state
 
 
 class Run:
@@ -64,6 +83,19 @@ class Run:
             yield
         finally:
             lock.release()
+
+    def strangers(self) -> list[str]:
+        """The names of files that lie where a run's would, in a folder that holds no run."""
+        present = [path for path in self.files if path.exists()]
+        if any(path in (self.best, self.last) and is_checkpoint(path) for path in present):
+            return []
+        return [path.name for path in present]
+
+    def discard_earlier(self) -> None:
+        """Delete what an earlier run left, once this one's first best model is safely in its place."""
+        self.curves.unlink(missing_ok=True)
+        for events in self.events.glob("events.out.tfevents.*"):
+            events.unlink()
 
     def write_records(self, settings: Settings, history: History) -> None:
         write_text(self.settings, json.dumps(asdict(settings), indent=2) + "\n")

@@ -13,14 +13,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from caption.config import SearchSettings
-from caption.data.vocabulary import END, PAD, START, UNKNOWN
-from caption.model.captioner import Captioner
-from caption.model.forcing import Captions, force, send
+from caption.config.settings import SearchSettings
+from caption.inference.captioner import Captioner
+from caption.model.annotations import Annotations
+from caption.model.batches import Batch
+from caption.model.captions import Captions, send
+from caption.model.records import Measures
 from caption.model.search import search
 from caption.scoring.reward import CiderReward
-from caption.training.batches import Batch
-from caption.training.objective import Measures, Objective
+from caption.text.vocabulary import END, PAD, START, UNKNOWN
+from caption.training.objective import Objective
 
 STOP = ""  # the end token among words: no tokeniser gives it
 
@@ -31,14 +33,17 @@ class SelfCritical(Objective):
         self.reward = CiderReward([[(*words, STOP) for words in own] for own in references])
         settings = self.settings
         self.sampling = SearchSettings(
-            beam=settings.scst_samples, temperature=settings.scst_temperature, max_length=settings.max_length
+            beam=settings.scst_samples,
+            temperature=settings.scst_temperature,
+            max_length=settings.max_length,
+            mode=model.decoder.modes[0],
         )
 
-    def forward(self, batch: Batch, done: float = 0.0) -> tuple[Tensor, Measures]:
+    def loss(self, annotations: Annotations, batch: Batch, done: float) -> tuple[Tensor, Measures]:
         decoder, vocabulary, samples = self.model.decoder, self.model.vocabulary, self.sampling.beam
         decoder.eval()
-        annotations, ops = self.annotations(batch), self.ops()
-        drawn = search(decoder, annotations, self.sampling, ops)
+        device = annotations.values.device
+        drawn = search(decoder, annotations, self.sampling)
         rewards = torch.tensor(
             [
                 self.reward(image, [vocabulary.decode(one.ids) + [STOP] * (not one.cut_off) for one in own])
@@ -48,13 +53,14 @@ class SelfCritical(Objective):
         advantage = (rewards - rewards.mean(1, keepdim=True)) * samples / (samples - 1)
 
         captions = Captions.pack([[one.ids + [END] * (not one.cut_off) for one in own] for own in drawn])
-        advantage = send(advantage.flatten()[captions.order], annotations.device)
-        captions = captions.to(annotations.device)
-        outputs, _ = force(decoder, *decoder.start(annotations, ops, self.sampling.mode), captions)
-        logits = decoder.logits(outputs, ops) / self.sampling.temperature
+        advantage = send(advantage.flatten()[captions.order], device)
+        captions = captions.to(device)
+        memory, state = decoder.open(annotations, self.sampling.mode)
+        outputs, seen = decoder.force(memory, state, captions)
+        logits = decoder.log_probs(outputs, seen, memory, captions.tokens) / self.sampling.temperature
         banned = torch.zeros_like(logits[0])
         banned[PAD] = banned[START] = banned[UNKNOWN] = -torch.inf  # as they were in the sampling
-        losses, log_probs = self.cross_entropy(logits + banned, captions.targets, 0.0)
+        losses, log_probs = memory.ops.cross_entropy((logits + banned).log_softmax(-1), captions.targets, 0.0)
         loss = (captions.padded(losses).sum(0) * advantage).sum() * batch.image_weight / samples
         count = log_probs.new_full
         return loss, {

@@ -7,39 +7,60 @@ from itertools import chain
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from caption.config import DecoderSettings, EncoderSettings, SearchSettings, Settings
-from caption.data.corpus import Corpus
-from caption.data.vectors import read_vectors
-from caption.data.vocabulary import END, Vocabulary
+from caption import __version__
+from caption.base.memory import check_memory
+from caption.config.registry import DECODERS
+from caption.config.settings import DecoderSettings, EncoderSettings, SearchSettings, Settings, settings_from
 from caption.errors import CaptionError
-from caption.model.captioner import Captioner
-from caption.model.checkpoint import Checkpoint
-from caption.model.encoder import Encoder
-from caption.model.saved import stored_encoder, stored_settings, stored_vocabulary
+from caption.inference.captioner import Captioner
+from caption.inference.checkpoint import Checkpoint
+from caption.inference.origin import Origin
+from caption.inference.saved import (
+    model_name,
+    stored_encoder,
+    stored_origin,
+    stored_settings,
+    stored_vocabulary,
+)
+from caption.model.encoders.backbones import OWN
+from caption.model.encoders.encoder import Encoder
+from caption.text.vectors import read_vectors
+from caption.text.vocabulary import END, Vocabulary
+from caption.training.corpus import Corpus
 
 log = logging.getLogger(__name__)
-PER_WORD = ("embedding.weight", "vocabulary.weight", "vocabulary.bias")
+COPIES = 4  # of each weight in training, at the least: itself, its gradient, and the optimiser's two moments
 
 
 def inherited_settings(source: Checkpoint) -> Settings:
     """A run that starts from a model takes its shape, and how it searches; not how it was trained."""
     stored = asdict(stored_settings(source))
     names = chain(EncoderSettings.names(), DecoderSettings.names(), SearchSettings.names())
-    return Settings(**{name: stored[name] for name in names})
+    own = stored.keys() - Settings.names()  # the options of plugins' parts
+    return settings_from({name: stored[name] for name in {*names, *own} - {"dropout"}})
 
 
-def new_encoder(settings: Settings, source: Checkpoint | None) -> Encoder:
+def encoder_name(encoder: str | Path | nn.Module) -> str:
+    """As a model records it. A folder is named so that it is found from any working directory."""
+    if isinstance(encoder, nn.Module):
+        return OWN + type(encoder).__qualname__
+    folder = Path(encoder).expanduser()
+    return str(folder.resolve()) if (folder / "config.json").is_file() else str(encoder)
+
+
+def new_encoder(settings: Settings, source: Checkpoint | None, module: nn.Module | None = None) -> Encoder:
     torch.manual_seed(settings.seed)
     if source is None:
-        return Encoder(settings)
+        return Encoder(settings, module=module)
     before = stored_settings(source)
-    if (before.encoder, before.stage) != (settings.encoder, settings.stage):
+    if (encoder_name(before.encoder), before.stage) != (settings.encoder, settings.stage):
         raise CaptionError(
             f"--init {source.path} was trained on {before.encoder} at stage {before.stage}, so it cannot "
             f"read {settings.encoder} at stage {settings.stage}. Leave out --encoder and --stage, or --init."
         )
-    return stored_encoder(source, settings)
+    return stored_encoder(source, settings, module)
 
 
 def new_model(
@@ -56,6 +77,14 @@ def new_model(
         raise CaptionError(
             f"No word occurs {settings.min_count} times in the training captions. Lower --min-count."
         )
+    with torch.device("meta"):
+        outline = DECODERS.build(settings, encoder.shape[2], len(vocabulary))
+    weights = sum(weight.numel() for weight in outline.parameters())
+    check_memory(
+        COPIES * 4 * weights,
+        f"Training a decoder of {weights:,} weights",
+        "Lower its sizes, such as --hidden-size.",
+    )
     torch.manual_seed(settings.seed)
     model = Captioner(settings, vocabulary, encoder)
     _start_from_frequencies(corpus, model)
@@ -69,17 +98,22 @@ def new_model(
 @torch.no_grad()
 def _start_from_frequencies(corpus: Corpus, model: Captioner) -> None:
     """Before it has learnt anything, the model predicts each word as often as it occurs."""
+    bias = getattr(getattr(model.decoder, "vocabulary", None), "bias", None)
+    if bias is None:
+        return
     counts, vocabulary = torch.ones(len(model.vocabulary)), model.vocabulary
     words = Counter(chain.from_iterable(chain.from_iterable(corpus.words)))
     counts.index_add_(0, torch.tensor(vocabulary.encode(words)), torch.tensor(list(words.values())).float())
     counts[END] += sum(map(len, corpus.words))
-    model.decoder.vocabulary.bias.copy_(counts.log() - counts.log().mean())
+    bias.copy_(counts.log() - counts.log().mean())
 
 
 def _copy_decoder(source: Checkpoint, model: Captioner) -> None:
     given, own = source.part("decoder."), model.decoder.state_dict()
+    words = (len(stored_vocabulary(source)),), (len(model.vocabulary),)
     for name in given.keys() & own.keys():
-        target = own[name][: len(given[name])] if name in PER_WORD else own[name]
+        by_word = (given[name].shape[:1], own[name].shape[:1]) == words
+        target = own[name][: len(given[name])] if by_word else own[name]
         if target.shape != given[name].shape:
             raise CaptionError(
                 f"--init {source.path} has {name} of shape {list(given[name].shape)}, but these settings need "
@@ -93,12 +127,26 @@ def _copy_decoder(source: Checkpoint, model: Captioner) -> None:
 @torch.no_grad()
 def _copy_vectors(path: Path, words: set[str], model: Captioner) -> None:
     """The vectors are scaled, all by one factor, to the size of a fresh embedding."""
-    vectors = read_vectors(path, words, model.settings.embedding_size)
-    table, found = (
-        model.decoder.embedding.weight,
-        torch.stack([torch.from_numpy(v) for v in vectors.values()]),
-    )
+    embedding = getattr(model.decoder, "embedding", None)
+    if not isinstance(embedding, nn.Embedding):
+        raise CaptionError("--word-vectors needs a decoder with an nn.Embedding that is named `embedding`.")
+    table, vectors = embedding.weight, read_vectors(path, words, embedding.embedding_dim)
+    found = torch.stack([torch.from_numpy(vector) for vector in vectors.values()])
     table[model.vocabulary.encode(vectors)] = (
         found * table.std() / found.square().mean().sqrt().clamp_min(1e-8)
     )
     log.info(f"Found vectors for {len(vectors):,} of {len(words):,} words.")
+
+
+def new_origin(model: Captioner, preset: str, source: Checkpoint | None) -> Origin:
+    earlier, backbone = stored_origin(source) if source else Origin(), model.encoder.backbone
+    return Origin(
+        version=__version__,
+        preset=preset,
+        init=model_name(source.path) if source else "",
+        init_digest=source.checksum[:24] if source else "",
+        encoder_revision=backbone.revision or earlier.encoder_revision,
+        encoder_digest=model.encoder.digest() if backbone.fetched else "",
+        contents=earlier.contents,
+        names=earlier.names,
+    )

@@ -2,17 +2,20 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from caption import ranks
-from caption.config import Settings
-from caption.devices import autocast
-from caption.training.batches import Batch
-from caption.training.objective import Measures, Objective
+from caption.base import ranks
+from caption.config.settings import Settings
+from caption.model.batches import Batch
+from caption.model.devices import autocast
+from caption.model.kernels.private import lerp_each
+from caption.model.records import Measures
+from caption.training.objective import Objective
 
 
 def schedule(settings: Settings, step: int, steps: int) -> float:
@@ -45,7 +48,9 @@ class Stepper:
 
     def _optimiser(self, learning_rate: float) -> torch.optim.Optimizer:
         settings = self.settings
-        encoder_rate = settings.encoder_learning_rate * learning_rate / (settings.learning_rate or 1)
+        # In a later phase the encoder slows down by as much as the decoder does.
+        slower = learning_rate / settings.learning_rate if settings.learning_rate else 1
+        encoder_rate = settings.encoder_learning_rate * slower
         groups: dict[tuple[float, float], list[Tensor]] = {}
         for name, weight in self.weights.items():
             peak = encoder_rate if name.startswith("model.encoder.") else learning_rate
@@ -65,9 +70,9 @@ class Stepper:
             loss, measures = self.module(batch, step / self.steps)
         self.optimiser.zero_grad()
         (loss * ranks.world()).backward()  # DistributedDataParallel averages; the weights already sum to one
-        for weight in self.weights.values():  # the fused optimiser reads gradients by the weights' layout
-            if weight.grad is not None and weight.grad.stride() != weight.stride():
-                weight.grad = torch.empty_like(weight).copy_(weight.grad)
+        for weight in self.weights.values():
+            if weight.grad is not None:
+                weight.grad = _laid_out(weight.grad, weight)
         measures |= self._gradient_noise()
         norm = nn.utils.clip_grad_norm_(self.weights.values(), settings.clip or math.inf, foreach=None)
         measures["gradient_norm"] = (norm, torch.ones_like(norm))
@@ -77,7 +82,7 @@ class Stepper:
         if self.averaged:
             with torch.no_grad():
                 share = 1 - min(settings.average, step / (step + 9))
-                torch._foreach_lerp_(list(self.averaged.values()), list(self.weights.values()), share)
+                lerp_each(list(self.averaged.values()), list(self.weights.values()), share)
         return measures
 
     def _gradient_noise(self) -> Measures:
@@ -106,7 +111,8 @@ class Stepper:
             swap()
 
     def state(self) -> dict[str, Tensor]:
-        tensors = {f"objective/{name}": value for name, value in self.objective.own_state().items()}
+        estimator = self.objective.model.estimator
+        tensors = {} if estimator is None else estimator.state_dict(prefix="estimator/")
         tensors |= {f"average/{name}": value for name, value in self.averaged.items()}
         for name, weight in self.weights.items():
             tensors |= {
@@ -115,16 +121,26 @@ class Stepper:
         return tensors
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        for key, value in tensors.items():
-            kind, name, *rest = key.split("/")
-            if kind == "objective":
-                self.objective.own_state()[name].copy_(value)
-            elif kind == "average":
-                self.averaged[name].copy_(value)
-            else:
-                weight = self.weights[name]
-                if value.dim() or rest[0] != "step":
-                    value = torch.empty_like(weight).copy_(value)
-                elif self.optimiser.defaults.get("fused"):
-                    value = value.to(weight.device)
-                self.optimiser.state[weight][rest[0]] = value
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for path, value in tensors.items():
+            folder, _, key = path.rpartition("/")
+            parts[folder][key] = value
+        if parts["estimator"] and (estimator := self.objective.model.estimator):
+            estimator.load_state_dict(parts["estimator"])
+        for name, value in parts["average"].items():
+            self.averaged[name].copy_(value)
+        names = {weight: name for name, weight in self.weights.items()}
+        ordered = [weight for group in self.optimiser.param_groups for weight in group["params"]]
+        state = {
+            number: {
+                key: _laid_out(value, weight) for key, value in parts[f"optimiser/{names[weight]}"].items()
+            }
+            for number, weight in enumerate(ordered)
+        }
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
+
+
+def _laid_out(value: Tensor, weight: Tensor) -> Tensor:
+    """The fused optimiser reads gradients and moments by the layout of their weights."""
+    differs = value.shape == weight.shape and value.stride() != weight.stride()
+    return torch.empty_like(weight).copy_(value) if differs else value

@@ -6,7 +6,7 @@ import pytest
 
 from caption.data.read import dump, read_dataset
 from caption.errors import CaptionError
-from caption.limits import MAX_CAPTION_CHARACTERS
+from caption.base.limits import MAX_CAPTION_CHARACTERS
 
 
 @pytest.fixture

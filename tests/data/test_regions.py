@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from pycocotools.coco import COCO
 
-from caption.data.coco_words import first_namings
+from caption.data.regions.coco_words import first_namings
 from caption.data.dataset import Dataset, Example
 from caption.data.read import read_dataset
 from caption.data.regions import find_regions
 from caption.errors import CaptionError
-from caption.tokenisers import tokenise
+from caption.text.tokenisers import tokenise
 
 SHARED_COCO = Path(__file__).resolve().parents[3] / "shared" / "data" / "coco"
 

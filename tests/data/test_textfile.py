@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from caption.errors import CaptionError, CaptionWarning
-from caption.limits import MAX_JSON_DEPTH
-from caption.textfile import parse_json, read_json, read_text
+from caption.base.limits import MAX_JSON_DEPTH
+from caption.base.textfile import parse_json, read_json, read_text
 
 WESTERN = "a.jpg,A man’s “café” in Zürich\nb.jpg,Un garçon à côté d’un bébé\n"
 
@@ -76,7 +76,7 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 def test_curly_quotes_under_an_ascii_locale(tmp_path):
-    code = "import sys; from caption.textfile import read_text; print(ascii(read_text(sys.argv[1])))"
+    code = "import sys; from caption.base.textfile import read_text; print(ascii(read_text(sys.argv[1])))"
     result = subprocess.run(
         [sys.executable, "-c", code, saved(tmp_path, WESTERN.encode())],
         env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},

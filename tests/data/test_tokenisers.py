@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from caption.errors import CaptionError
-from caption.tokenisers import TOKENISERS, choose_tokeniser, join, tokenise
+from caption.text.tokenisers import TOKENISERS, choose_tokeniser, join, tokenise
 
 # The right-hand sides are what pycocoevalcap's PTBTokenizer gives.
 TREEBANK = {

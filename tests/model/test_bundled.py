@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from caption.model.checkpoint import read_checkpoint
-from caption.model.saved import find_model, restore_model, stored_settings
+from caption.inference.checkpoint import read_checkpoint
+from caption.inference.saved import find_model, restore_model, stored_settings
 
 
 @pytest.mark.parametrize("readout", ["soft", "hard"])

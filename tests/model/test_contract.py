@@ -9,8 +9,8 @@ from PIL import Image
 from support import CAPTIONS, annotations, batch_for, every_combination, loss_and_gradients, tiny_model
 
 import caption
-from caption.model import readouts
-from caption.model.ops import TunedOps
+from caption.model.attention import readouts
+from caption.model.kernels import TunedOps
 from caption.model.search import search
 from caption.training.objective import Likelihood
 from caption.training.stepper import Stepper

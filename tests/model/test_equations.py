@@ -9,9 +9,9 @@ from support import GRID, annotations, tiny_model
 from torch.testing import assert_close
 
 import caption
-from caption.model.ops import TunedOps
-from caption.model.scores import SCORES
-from caption.model.windows import STEADY, WINDOWS
+from caption.model.kernels import TunedOps
+from caption.model.attention.scores import SCORES
+from caption.model.attention.windows import STEADY, WINDOWS
 
 CELLS = list(itertools.product(range(GRID[0]), range(GRID[1])))
 

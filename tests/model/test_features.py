@@ -9,8 +9,8 @@ from PIL import Image
 
 from caption import CaptionError, CaptionWarning, Settings
 from caption.data.transform import Transform
-from caption.model.encoder import Encoder
-from caption.model.features import CachedFeatures, LiveFeatures
+from caption.model.encoders.encoder import Encoder
+from caption.features.extraction import CachedFeatures, LiveFeatures
 
 
 def small(seed=0, **changes):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from support import annotations, batch_for, loss_and_gradients, tiny_model
 
-from caption.devices import autocast, uses_bfloat16
-from caption.model.ops import PLAIN, TunedOps, native, tuned
+from caption.model.devices import autocast, uses_bfloat16
+from caption.model.kernels import PLAIN, TunedOps, native, tuned
 from caption.model.rows import Rows
 
 WIDE = {"embedding_size": 64, "hidden_size": 256, "attention_size": 300, "annotation_size": 128}

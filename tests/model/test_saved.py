@@ -11,7 +11,7 @@ from support import ROOT
 
 import caption
 from caption import CaptionError, CaptionWarning
-from caption.model import checkpoint
+from caption.inference import checkpoint
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import annotations, tiny_model
 
-from caption.data.vocabulary import END, PAD, START, UNKNOWN
+from caption.text.vocabulary import END, PAD, START, UNKNOWN
 
 
 def next_words(decoder, image, prefix):

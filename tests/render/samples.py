@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from caption.maps import Maps
+from caption.base.maps import Maps
 from caption.render.records import METRICS, Difference, Entry, GalleryItem, Group, Report
 
 HOSTILE = ["=1+1", "</script><script>window.ran=1</script>", "<!--<script>", "<img/src=x>", "$x^$", "\\frac{"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from caption.errors import CaptionError
-from caption.maps import WHOLE
+from caption.base.maps import WHOLE
 from caption.scoring.attention import Correctness, map_statistics
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from caption.errors import CaptionError, CaptionWarning
 from caption.scoring.metrics import image_statistics, score_captions
-from caption.tokenisers import tokenise
+from caption.text.tokenisers import tokenise
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 

@@ -14,10 +14,10 @@ from pycocotools.coco import COCO
 from support import ROOT, TINY, flags, shared
 
 from caption.cli.main import main
-from caption.config import Settings, flag
+from caption.config.settings import Settings, flag
 from caption.model.decoders import DECODERS, READOUTS
-from caption.model.scores import SCORES
-from caption.model.windows import WINDOWS
+from caption.model.attention.scores import SCORES
+from caption.model.attention.windows import WINDOWS
 
 
 @pytest.fixture

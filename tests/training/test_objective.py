@@ -6,8 +6,8 @@ from support import CAPTIONS, annotations, batch_for, loss_and_gradients, tiny_m
 from torch.nn import functional
 from torch.testing import assert_close
 
-from caption.data.vocabulary import END, START
-from caption.model import readouts
+from caption.text.vocabulary import END, START
+from caption.model.attention import readouts
 from caption.training import likelihood
 from caption.training.objective import Likelihood
 from caption.training.selfcritical import SelfCritical

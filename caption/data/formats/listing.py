@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from caption.base.limits import MAX_CAPTION_CHARACTERS
 from caption.data import names, splits
 from caption.data.dataset import SPLITS
 from caption.errors import CaptionError
-from caption.limits import MAX_CAPTION_CHARACTERS
 
 _WORD = re.compile(r"[^\W_]")
 _BROKEN = re.compile("[\x00\ud800-\udfff]")

@@ -1,0 +1,37 @@
+"""Which settings have no effect, from what each part says that it uses and each setting that it needs."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+
+from caption.config import parts
+from caption.config.options import Group, flag
+from caption.config.registry import ENCODERS, MECHANISMS, added_parts, decoding_parts
+from caption.errors import warn
+
+
+def unmet(settings: Group) -> dict[str, str]:
+    """The settings whose own condition fails, each with the reason."""
+    needs = {spec.name: spec.metadata["needs"] for spec in fields(settings)}
+    return {name: f"it needs {need[0]}" for name, need in needs.items() if need and not need[1](settings)}
+
+
+def inert(settings: Group) -> dict[str, str]:
+    """All the settings that could be changed without changing anything, each with the reason."""
+    groups = [one for one in vars(parts).values() if isinstance(one, type) and issubclass(one, Group)]
+    groups += [part.Options for part in added_parts().values()]
+    owned = {name for group in groups for name in group.names()} | MECHANISMS.keys() - {"decoder"}
+    chosen = [ENCODERS.chosen(settings), *decoding_parts(settings)]
+    used = {name for part in chosen for name in part.uses(settings)}
+    used -= {name for part in chosen for name in part.ignores}
+    names = ["encoder", "decoder", *(kind for kind in MECHANISMS if kind in used)]
+    choices = " ".join(f"{flag(kind)} {getattr(settings, kind)}" for kind in names)
+    return unmet(settings) | dict.fromkeys(sorted(owned - used), f"nothing in {choices} uses it")
+
+
+def name_inert(given: Iterable[str], reasons: dict[str, str]) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for name in given:
+        if name in reasons:
+            by_reason.setdefault(reasons[name], []).append(flag(name))
+    for reason, flags in by_reason.items():
+        warn(f"No effect from {', '.join(flags)}: {reason}.")

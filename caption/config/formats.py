@@ -1,0 +1,25 @@
+"""The settings of each released format of saved models, frozen. What an old file lacks comes from here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# The settings that came after each format, with the values under which a model behaves as it did then.
+LATER: dict[int, dict[str, Any]] = {
+    1: {"direct": False, "mean_feeding": False, "smoothing": 0.0, "feed": "prior", "final_norm": False},
+    2: {},
+}
+
+
+def completed(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
+    values = dict(stored)
+    for since in range(version, max(LATER) + 1):
+        values = LATER[since] | values
+    return values
+
+
+def record_version(written: Mapping[str, Any], names: list[str]) -> int | None:
+    """The format of a run's settings.json, which holds every setting of its day; None for any other file."""
+    for version in sorted(LATER, reverse=True):
+        if set(names) <= set(completed(written, version)):
+            return version
+    return None

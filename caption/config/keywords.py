@@ -1,0 +1,26 @@
+"""Keywords that several calls share, for type checkers and editors. Each is also a flag."""
+
+from typing import TypedDict
+
+
+class Reading(TypedDict, total=False):
+    image_column: str | None
+    caption_column: str | None
+    split_column: str | None
+    encoding: str | None
+
+
+class Search(TypedDict, total=False):
+    """None stands for the model's own setting."""
+
+    beam: int | None
+    length_penalty: float | None
+    max_length: int | None
+    no_repeat: int | None
+    mode: str | None
+    temperature: float | None
+    top_p: float | None
+
+
+class ReadingAndSearch(Reading, Search, total=False):
+    pass

@@ -1,0 +1,163 @@
+"""Named recipes, and how they combine with a settings file and flags. Each lists what differs from `soft`."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from caption.base.textfile import parse_json, read_text
+from caption.config.formats import completed, record_version
+from caption.config.options import chosen, flag
+from caption.config.registry import MECHANISMS
+from caption.config.settings import Settings
+from caption.errors import CaptionError, warn
+
+PAPER: dict[str, Any] = {
+    "encoder": "vgg19.tv_in1k",
+    "stage": 4,
+    "fit": "crop",
+    "annotation_size": 0,
+    "embedding_size": 512,
+    "hidden_size": 1800,
+    "attention_size": 512,
+    "dropout": 0.5,
+    "label_smoothing": 0.0,
+    "min_count": 1,
+    "batch_size": 13,  # with five captions an image, the nearest to 64 captions
+    "optimiser": "rmsprop",
+    "learning_rate": 1e-4,
+    "schedule": "constant",
+    "warmup": 0.0,
+    "weight_decay": 0.0,
+    "average": 0.0,
+    "length_penalty": 0.0,
+    "epochs": 100,
+    "patience": 10,
+    "select": "bleu4",
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "soft": {"readout": "soft"},
+    "hard": {
+        "readout": "hard",
+        "reward": "word",
+        "control": "expectation",
+        "reward_weight": 1.0,
+        "entropy_weight": 0.0,
+        "expectation": 1.0,
+        "anneal": True,
+        "dropout": 0.25,
+        "epochs": 8,
+    },
+    "best": {
+        "encoder": "facebook/dinov2-base",
+        "image_size": 196,
+        "grid": 7,
+        "encoder_precision": "auto",
+        "scst_epochs": 4,
+    },
+    "paper-soft": {**PAPER, "readout": "soft", "coverage": 0.33},
+    "paper-hard": {**PAPER, "readout": "hard", "gate": False, "coverage": 0.0},
+    "luong-dot": {"decoder": "luong", "score": "dot"},
+    "luong-general": {"decoder": "luong", "score": "general"},
+    "luong-concat": {"decoder": "luong", "score": "concat"},
+    "local-m": {"decoder": "luong", "score": "general", "window": "local-m"},
+    "local-p": {"decoder": "luong", "score": "general", "window": "local-p"},
+    "glimpse": {
+        "readout": "glimpse",
+        "reward": "word",
+        "control": "expectation",
+        "baseline": "learned",
+        "expectation": 0.0,
+        "reward_weight": 1.0,
+    },
+    "marginal": {
+        "decoder": "luong",
+        "score": "general",
+        "readout": "hard",
+        "estimator": "marginal",
+        "entropy_weight": 0.0,
+        "mean_feeding": True,
+        "mode": "auto",
+    },
+    "none": {"readout": "none"},
+}
+
+
+def read_settings(path: str | Path) -> dict[str, Any]:
+    """A JSON object or a TOML table of settings, such as a run's settings.json."""
+    path = Path(path)
+    text = read_text(path)
+    if text.lstrip().startswith(("{", "[")) and path.suffix.lower() != ".toml":
+        values = parse_json(text, str(path))
+    else:
+        try:
+            values = tomllib.loads(text)
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise CaptionError(
+                f"{path} is neither JSON nor TOML: {error}. Write lines like: epochs = 8"
+            ) from error
+    if not isinstance(values, dict) or not text.strip():
+        raise CaptionError(f'{path} must hold one object of settings, such as {{"epochs": 8}}.')
+    named = {key.strip().lower().replace("-", "_"): value for key, value in values.items()}
+    if len(named) < len(values):
+        raise CaptionError(f"{path} gives one setting twice, spelt in two ways. Keep one.")
+    return named
+
+
+def resolve(
+    preset: str | None = None,
+    config: str | Path | None = None,
+    changes: Mapping[str, Any] | None = None,
+    base: Settings | None = None,
+) -> Settings:
+    """`base` (the defaults), then the preset, then the file, then `changes`."""
+    return Request.of(preset, config, changes).over(base or Settings())
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings that a user asked for, by where they came from."""
+
+    preset: str  # its name, if any
+    recipe: dict[str, Any]
+    recorded: dict[str, Any]  # from a run's settings.json, which lists them all
+    chosen: dict[str, Any]  # from any other file, and from flags
+    config: str | Path | None = None
+
+    @staticmethod
+    def of(preset: str | None, config: str | Path | None, changes: Mapping[str, Any] | None) -> "Request":
+        written = read_settings(config) if config else {}
+        in_file = written.pop("preset", None)
+        name = "" if (preset or in_file) is None else chosen("preset", preset or in_file, PRESETS)
+        recipe, changes, recorded = PRESETS.get(name, {}), dict(changes or {}), {}
+        if version := record_version(written, Settings.names()):
+            recorded, written = completed(written, version), {}
+            recipe = recipe if preset else {}
+        clashes = [
+            key
+            for key in recipe
+            if preset and key not in changes and written.get(key, recipe[key]) != recipe[key]
+        ]
+        if clashes:
+            listing = ", ".join(f"{flag(key)} {written[key]}, not {recipe[key]}" for key in clashes)
+            warn(f"{config} outranks --preset {name}: {listing}.")
+        return Request(name, recipe, recorded, written | changes, config)
+
+    def over(self, base: Settings) -> Settings:
+        """A name that is not registered is refused here, before any slow work."""
+        try:
+            settings = base.updated(self.recorded | self.recipe | self.chosen)
+            for kind, table in MECHANISMS.items():
+                if getattr(settings, kind) not in table:
+                    table.chosen(settings)
+        except CaptionError as error:
+            if self.config:
+                raise CaptionError(f"{error} (Settings were read from {self.config}.)") from error
+            raise
+        return settings
+
+    def resumed(self) -> "Request":
+        """For a run that goes on. It keeps its recipe as it was when it started, in whatever release."""
+        return replace(self, recipe={key: value for key, value in self.recipe.items() if key in MECHANISMS})

@@ -1,0 +1,1 @@
+"""Annotations of image files: their extraction and their cache."""

@@ -1,0 +1,259 @@
+"""A whole model: encoder, decoder, vocabulary and settings."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from caption.base.limits import MAX_WORDS
+from caption.base.maps import Box
+from caption.config.effect import name_inert, unmet
+from caption.config.keywords import Search
+from caption.config.plugins import plugin_name
+from caption.config.registry import DECODERS, added_parts, build, decoding_parts
+from caption.config.settings import SearchSettings, Settings
+from caption.errors import CaptionError, warn
+from caption.inference.checkpoint import write_checkpoint
+from caption.inference.description import Description
+from caption.inference.loading import Source, prepared, several
+from caption.inference.origin import Origin
+from caption.inference.prediction import Prediction
+from caption.model.annotations import Annotations
+from caption.model.attention.estimator import Estimator
+from caption.model.batches import make_batch, sampling_chance
+from caption.model.decoders.base import Decoder
+from caption.model.encoders.encoder import Encoder
+from caption.model.following import follow
+from caption.model.hypothesis import Hypothesis
+from caption.model.kernels import PLAIN, Ops, TunedOps
+from caption.model.loss import evaluating, teach
+from caption.model.search import search
+from caption.text.tokenisers import join, tokenise
+from caption.text.vocabulary import END, Vocabulary
+
+ROWS_AT_ONCE = 256
+
+
+class Captioner(nn.Module):
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, encoder: Encoder) -> None:
+        super().__init__()
+        self.settings, self.vocabulary, self.encoder = settings, vocabulary, encoder
+        self.name, self.origin = "", Origin()
+        self.decoder: Decoder = DECODERS.build(settings, encoder.shape[2], len(vocabulary))
+        # It holds REINFORCE's baseline, which only training needs: a state without one still loads.
+        estimators = (build(part, settings) for part in decoding_parts(settings) if part.kind == "estimator")
+        self.estimator: Estimator | None = next(estimators, None)
+        self.register_load_state_dict_pre_hook(_keep_estimator)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.decoder.parameters()).device
+
+    def ops(self) -> Ops:
+        return TunedOps() if self.settings.tuned else PLAIN
+
+    def encode(self, images: Source | Iterable[Source]) -> Annotations:
+        """Keep the result to run a frozen encoder only once. Gradients reach one that is not frozen."""
+        pixels = torch.stack([one for _, one, _ in prepared(self.encoder.transform, several(images))])
+        learning = any(weight.requires_grad for weight in self.encoder.parameters())
+        return Annotations.of((self.encoder if learning else self.encoder.extract)(pixels.to(self.device)))
+
+    def forward(
+        self,
+        images: Source | Iterable[Source] | Annotations,
+        captions: str | Sequence[str | Sequence[str]],
+        progress: float = 1.0,
+    ) -> Prediction:
+        """Run along each image's caption, or its several, for a training loop of your own.
+
+        In training mode hard attention samples, and `loss` holds its estimator's terms. `progress`, from
+        0 to 1, drives --anneal and --scheduled-sampling. This is plain autograd, with second derivatives.
+        """
+        annotations = images if isinstance(images, Annotations) else self.encode(images)
+        texts = [
+            [own] if isinstance(own, str) else own
+            for own in ([captions] if isinstance(captions, str) else captions)
+        ]
+        if len(texts) != len(annotations) or not all(texts):
+            raise CaptionError(
+                f"Give a caption, or a list of them, for each of the {len(annotations)} images."
+            )
+        settings, vocabulary = self.settings, self.vocabulary
+        ids = [
+            [vocabulary.target(tokenise(text, vocabulary.tokeniser), settings.max_words) for text in own]
+            for own in texts
+        ]
+        sampled = (torch.rand(len(ids)) < sampling_chance(settings, progress) * self.training).numpy()
+        batch = make_batch(list(range(len(ids))), annotations, ids, sampled, settings, self.device)
+        estimator = self.estimator if self.training else None
+        taught = teach(self.decoder, estimator, settings, batch.inputs, batch, progress * self.training)
+        return Prediction(taught, batch.captions, sum(map(len, ids)))
+
+    def search_settings(self, **options: Any) -> SearchSettings:
+        """The model's own, with the options that are not None."""
+        given = {name: value for name, value in options.items() if value is not None}
+        chosen, modes = SearchSettings.of(self.settings).updated(given), self.decoder.modes
+        if chosen.top_p < 1 and not chosen.temperature:
+            chosen = replace(chosen, temperature=1.0)
+        reasons = unmet(chosen)
+        if chosen.mode not in ("auto", *modes):
+            if len(modes) > 1 and "mode" in given:
+                raise CaptionError(
+                    f"This model has no --mode {chosen.mode}. Choose from: {', '.join(modes)}."
+                )
+            reasons["mode"] = "this model's attention makes no choice"
+        name_inert(given, reasons)
+        return chosen if chosen.mode in modes else replace(chosen, mode=modes[0])
+
+    @contextlib.contextmanager
+    def _inference(self, seed: int) -> Iterator[None]:
+        """No dropout, no gradients, and draws that neither depend on nor disturb the caller's."""
+        devices = [self.device] if self.device.type == "cuda" else []
+        with evaluating(self.decoder), torch.no_grad(), torch.random.fork_rng(devices), self.ops().active():
+            torch.manual_seed(seed)
+            yield
+
+    def search(
+        self,
+        annotations: Tensor | Annotations,
+        settings: SearchSettings,
+        seed: int = 0,
+        n_best: int | None = None,
+    ) -> list[list[Hypothesis]]:
+        """The best captions for regions, or for grids [images, rows, columns, channels]."""
+        annotations = Annotations.of(annotations).to(self.device)
+        with self._inference(seed):
+            found = [own[:n_best] for own in search(self.decoder, annotations, settings)]
+            if not self.decoder.has_posterior(settings.mode):
+                return found
+            ids = [[[*one.ids, END] for one in own] for own in found]
+            again = iter(follow(self.decoder, annotations, ids, settings.mode))
+        return [
+            [replace(next(again), log_prob=one.log_prob, score=one.score, cut_off=one.cut_off) for one in own]
+            for own in found
+        ]
+
+    def follow(
+        self,
+        annotations: Tensor | Annotations,
+        captions: Sequence[Sequence[Sequence[str]]],
+        mode: str,
+        seed: int = 0,
+    ) -> list[Hypothesis]:
+        """The maps and log-probability of each image's given captions (lists of words), in the order given."""
+        ids = [[[*self.vocabulary.encode(words), END] for words in own] for own in captions]
+        with self._inference(seed):
+            return follow(self.decoder, Annotations.of(annotations).to(self.device), ids, mode)
+
+    def text(self, found: Hypothesis) -> str:
+        return join(self.vocabulary.decode(found.ids), self.vocabulary.tokeniser)
+
+    def description(self, image: Path | Image.Image, view: Box, found: Hypothesis, mode: str) -> Description:
+        layout = found.layout
+        return Description(
+            image=image,
+            text=self.text(found),
+            words=self.vocabulary.decode(found.ids),
+            attention=layout.shaped(found.weights),
+            used=layout.shaped(found.used),
+            posterior=None if found.posterior is None else layout.shaped(found.posterior),
+            locations=None if layout.grid else layout.boxes,
+            extras=found.extras,
+            view=view,
+            mode=mode,
+            boxes=found.boxes if found.boxes.shape[1] else None,
+            cut_off=found.cut_off,
+            log_prob=found.log_prob,
+            model=self.name,
+        )
+
+    def describe(
+        self,
+        images: Source | Iterable[Source],
+        *,
+        n_best: int = 1,
+        seed: int = 0,
+        on_error: Callable[[CaptionError], None] | None = None,
+        **options: Unpack[Search],
+    ) -> list[Description]:
+        """Caption paths, PIL images, arrays or tensors. The options are those of `describe_each`."""
+        return list(self.describe_each(images, n_best=n_best, seed=seed, on_error=on_error, **options))
+
+    def describe_each(
+        self,
+        images: Source | Iterable[Source],
+        *,
+        n_best: int = 1,
+        seed: int = 0,
+        on_error: Callable[[CaptionError], None] | None = None,
+        **options: Unpack[Search],
+    ) -> Iterator[Description]:
+        """Caption any number of images in constant memory.
+
+        `options` are search settings, such as beam=3 or mode="sample". An image that cannot be read
+        raises its error, or is passed over after `on_error` has been told.
+        """
+        settings = self.search_settings(**options)
+        if not 1 <= n_best <= settings.beam:
+            raise CaptionError(f"--n-best {n_best} must lie between 1 and the beam's width, {settings.beam}.")
+        ready = prepared(self.encoder.transform, several(images), on_error)
+        size = max(1, min(16, ROWS_AT_ONCE // settings.beam))
+        while batch := list(islice(ready, size)):
+            annotations = self.encoder.extract(torch.stack([pixels for _, pixels, _ in batch]))
+            for (image, _, view), found in zip(
+                batch, self.search(annotations, settings, seed, n_best), strict=True
+            ):
+                best, *rest = (self.description(image, view, one, settings.mode) for one in found)
+                yield replace(best, alternatives=tuple(rest))
+            seed += 1
+
+    def attend(self, image: Source, text: str, mode: str | None = None, seed: int = 0) -> Description:
+        """The maps for a caption of your own."""
+        words = tokenise(text, self.vocabulary.tokeniser)
+        if not 1 <= len(words) <= MAX_WORDS:
+            raise CaptionError(f"The caption to attend has {len(words)} words; give from 1 to {MAX_WORDS}.")
+        if strange := [word for word in words if word not in self.vocabulary.ids]:
+            warn(f"Not in the model's vocabulary, so read as unknown: {', '.join(dict.fromkeys(strange))}.")
+        mode = self.search_settings(mode=mode).mode
+        source, pixels, view = next(prepared(self.encoder.transform, [image]))
+        (found,) = self.follow(self.encoder.extract(pixels[None]), [[words]], mode, seed)
+        described = self.description(source, view, found, mode)
+        return replace(described, words=words, text=join(words, self.vocabulary.tokeniser))
+
+    def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The facts and tensors of its saved form."""
+        added = {
+            kind: part for (kind, name), part in added_parts().items() if getattr(self.settings, kind) == name
+        }
+        facts = {
+            "settings": asdict(self.settings),
+            "words": self.vocabulary.words,
+            "tokeniser": self.vocabulary.tokeniser,
+            "pixel_statistics": self.encoder.statistics,
+            "origin": asdict(self.origin),
+            "plugins": {kind: plugin_name(part) for kind, part in added.items()},
+        }
+        tensors = self.decoder.state_dict(prefix="decoder.")
+        if not self.encoder.backbone.fetched:
+            tensors |= self.encoder.state_dict(prefix="encoder.")
+        return facts, tensors
+
+    def save(self, path: str | Path, half: bool = False) -> None:
+        """Write one file that holds all but a pretrained encoder's unchanged weights."""
+        facts, tensors = self.contents()
+        for name, tensor in tensors.items():
+            if half and name.startswith("decoder.") and tensor.is_floating_point():
+                tensors[name] = tensor.half()
+        write_checkpoint(Path(path), facts, tensors)
+
+
+def _keep_estimator(model: Captioner, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    if model.estimator is not None:
+        for name, value in model.estimator.state_dict(prefix=f"{prefix}estimator.").items():
+            state.setdefault(name, value)

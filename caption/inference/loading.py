@@ -1,0 +1,58 @@
+"""Images as users give them, made ready for the encoder in threads."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from caption.base.maps import Box
+from caption.base.prefetch import prefetch
+from caption.data.arrays import array_image
+from caption.data.transform import Transform
+from caption.errors import CaptionError
+from caption.features.extraction import THREADS
+
+Source = str | Path | Image.Image | np.ndarray | Tensor
+Prepared = tuple[Path | Image.Image, Tensor, Box]  # the image, its pixels, and the part of it that they show
+
+
+def several(images: Source | Iterable[Source]) -> Iterable[Source]:
+    """One image as a list of one. An array of four dimensions is a batch."""
+    if isinstance(images, np.ndarray | Tensor):
+        return images if images.ndim == 4 else [images]
+    return [images] if isinstance(images, str | os.PathLike | Image.Image) else images  # type: ignore[list-item]
+
+
+def prepared(
+    transform: Transform, images: Iterable[Source], on_error: Callable[[CaptionError], None] | None = None
+) -> Iterator[Prepared]:
+    def load(source: Source) -> Prepared | CaptionError:
+        try:
+            if isinstance(source, Tensor):
+                source = source.detach().cpu()
+                source = array_image((source.float() if source.is_floating_point() else source).numpy(), True)
+            elif isinstance(source, np.ndarray):
+                source = array_image(source, channels_first=False)
+            image = Path(source) if isinstance(source, str | os.PathLike) else source
+            return image, *transform(image)
+        except CaptionError as error:
+            return error
+
+    # PIL images are read here, not in the threads: one of them may be given twice.
+    def opened(source: Source) -> Source:
+        if isinstance(source, Image.Image):
+            with contextlib.suppress(OSError):
+                source.load()
+        return source
+
+    for result in prefetch(load, map(opened, images), 32, THREADS):
+        if not isinstance(result, CaptionError):
+            yield result
+        elif on_error is None:
+            raise result
+        else:
+            on_error(result)

@@ -1,0 +1,78 @@
+"""Where a model came from, and which images it has been trained on."""
+
+import base64
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from caption.data import names
+from caption.data.dataset import Example
+from caption.errors import warn
+
+WIDTH = 6  # bytes of a fingerprint: among COCO's images, one false match in about 50,000 evaluations
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What was not recorded, as in format 1, is empty."""
+
+    version: str = ""  # of the package that started the run
+    preset: str = ""
+    data: str = ""  # the data set's name
+    data_digest: str = ""  # of the names, contents and captions of the training and validation images
+    init: str = ""  # the name of the model that it started from
+    init_digest: str = ""
+    encoder_revision: str = ""  # on the model hub
+    encoder_digest: str = ""  # of the weights, where they are fetched and not saved with the model
+    contents: str = ""  # fingerprints of the training images' files, those of `init` included
+    names: str = ""  # and of their names, without folder or suffix
+
+    def recipe(self) -> tuple[str, ...]:
+        """What two runs with the same settings must also share to be repeats of one experiment."""
+        return self.version, self.data_digest, self.init_digest, self.encoder_digest
+
+    def overlap(self, examples: Sequence[Example], digests: Sequence[bytes]) -> tuple[int, int]:
+        """How many of these images it was trained on: by their content, and by their name alone."""
+        contents, known = _unpacked(self.contents), _unpacked(self.names)
+        same = [digest[:WIDTH] in contents for digest in digests]
+        alike = [not copy and _name(one) in known for one, copy in zip(examples, same, strict=True)]
+        return sum(same), sum(alike)
+
+    def warn_of_overlap(self, split: str, examples: Sequence[Example], digests: Sequence[bytes]) -> int:
+        same, alike = self.overlap(examples, digests)
+        counts = [f"{same:,} by content"] * bool(same) + [f"{alike:,} by name alone"] * bool(alike)
+        if counts:
+            warn(
+                f"{same + alike:,} of the {len(examples):,} images of the split {split!r} match the model's "
+                f"training images ({', '.join(counts)}). Scores on images that it has seen read too high."
+            )
+        return same + alike
+
+
+def fingerprints(examples: Sequence[Example], digests: Sequence[bytes], earlier: Origin) -> dict[str, str]:
+    """The fields `contents` and `names`, for these images and those that `earlier` knows."""
+    return {
+        "contents": _packed(_unpacked(earlier.contents) | {digest[:WIDTH] for digest in digests}),
+        "names": _packed(_unpacked(earlier.names) | set(map(_name, examples))),
+    }
+
+
+def data_digest(splits: Iterable[Sequence[Example]], digests: Iterable[bytes]) -> str:
+    text = [[(example.name, example.captions) for example in split] for split in splits]
+    return hashlib.sha256(ascii(text).encode() + b"".join(digests)).hexdigest()[:24]
+
+
+def _name(example: Example) -> bytes:
+    """COCO_val2014_000000000042.jpg is the same photograph as 2017's 000000000042.jpg."""
+    stem = names.without_suffix(names.fold(names.base(example.name)))
+    stem = stem.rpartition("_")[2] if stem.startswith("coco_") else stem
+    return hashlib.sha256(ascii(stem).encode()).digest()[:WIDTH]
+
+
+def _packed(prints: set[bytes]) -> str:
+    return base64.b64encode(b"".join(sorted(prints))).decode()
+
+
+def _unpacked(text: str) -> set[bytes]:
+    data = base64.b64decode(text)
+    return {data[start : start + WIDTH] for start in range(0, len(data), WIDTH)}

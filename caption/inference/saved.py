@@ -1,0 +1,141 @@
+"""A Captioner from its saved form."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from caption.base.textfile import read_json
+from caption.config.formats import completed
+from caption.config.options import flag
+from caption.config.registry import DECODERS, MECHANISMS, TABLES
+from caption.config.settings import Settings, settings_from
+from caption.errors import CaptionError, warn
+from caption.inference.captioner import Captioner
+from caption.inference.checkpoint import Checkpoint, damaged, read_checkpoint
+from caption.inference.origin import Origin
+from caption.model.devices import pick_device
+from caption.model.encoders.backbones import OWN
+from caption.model.encoders.encoder import Encoder
+from caption.text.vocabulary import Vocabulary
+
+BUNDLED = Path(__file__).parents[1] / "bundled"
+DEFAULT_MODEL = "flickr8k-soft"
+BEST = "best.safetensors"
+
+
+def model_parts(model: Captioner) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    return model.contents()
+
+
+def save_model(model: Captioner, path: Path, half: bool = False) -> None:
+    model.save(path, half)
+
+
+def stored_settings(saved: Checkpoint) -> Settings:
+    try:
+        values, plugins = completed(saved.facts["settings"], saved.version), saved.facts.get("plugins", {})
+        needed = {kind: str(values[kind]) for kind in (*MECHANISMS, *plugins)}
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(saved.path, "it has no settings") from error
+    for kind, name in needed.items():
+        if not TABLES[kind].spelling(name):
+            source = f" It was registered by {plugins[kind]!r:.100}." if kind in plugins else ""
+            raise CaptionError(
+                f"{saved.path} needs {flag(kind)} {name!r:.100} from a plugin.{source} Give that file or module "
+                "with --plugin, or import it before loading the model."
+            )
+    try:
+        return settings_from(values)
+    except CaptionError as error:
+        raise CaptionError(f"{saved.path} may come from a later release of caption: {error}") from error
+
+
+def stored_vocabulary(saved: Checkpoint) -> Vocabulary:
+    return Vocabulary(tuple(saved.facts["words"]), saved.facts["tokeniser"])
+
+
+def stored_origin(saved: Checkpoint) -> Origin:
+    """Format 1 records none, so the origins of the bundled models of that format lie beside them."""
+    known = saved.facts.get("origin")
+    if known is None:
+        bundled = read_json(BUNDLED / "origins.json")
+        known = bundled["models"].get(saved.checksum)
+        known = known and known | bundled["shared"]
+    return Origin(**{spec.name: str((known or {}).get(spec.name, "")) for spec in fields(Origin)})
+
+
+def stored_encoder(saved: Checkpoint, settings: Settings, module: nn.Module | None = None) -> Encoder:
+    weights = saved.part("encoder.")
+    if module is not None and not settings.encoder.startswith(OWN):
+        raise CaptionError(f"{saved.path} was trained on {settings.encoder}. Leave out the encoder.")
+    encoder = Encoder(settings, fetch=not weights, module=module)
+    if weights:
+        try:
+            encoder.load_state_dict(weights)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:300]
+            raise CaptionError(f"The encoder does not fit the weights in {saved.path}: {cause}") from error
+    encoder.normalise_with(*saved.facts["pixel_statistics"])
+    origin = stored_origin(saved)
+    if encoder.backbone.fetched and origin.encoder_digest and origin.encoder_digest != encoder.digest():
+        then, now = (one or "unknown" for one in (origin.encoder_revision, encoder.backbone.revision))
+        warn(
+            f"The weights of {settings.encoder} (revision {now}) are not those that {saved.path} was trained on "
+            f"(revision {then}), so its captions and scores may be wrong. Restore the earlier weights."
+        )
+    return encoder
+
+
+def restore_model(
+    saved: Checkpoint, settings: Settings | None = None, module: nn.Module | None = None
+) -> Captioner:
+    settings = settings or stored_settings(saved)
+    try:
+        vocabulary, weights = stored_vocabulary(saved), saved.part("decoder.")
+        encoder = stored_encoder(saved, settings, module)
+        with torch.device("meta"):  # the shapes are compared before a claimed width takes any memory
+            outline = DECODERS.build(settings, encoder.shape[2], len(vocabulary))
+        outline.load_state_dict({name: weight.to("meta") for name, weight in weights.items()})
+        model = Captioner(settings, vocabulary, encoder)
+        model.decoder.load_state_dict(weights)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise damaged(saved.path, " ".join(str(error).split())) from error
+    model.name, model.origin = model_name(saved.path), stored_origin(saved)
+    return model.eval()
+
+
+def model_name(file: Path) -> str:
+    return file.resolve().parent.name if file.name == BEST else file.stem
+
+
+def find_model(name: str | Path) -> Path:
+    """The file behind a run's folder, a saved model's path, or a bundled model's name."""
+    path = Path(name).expanduser()
+    bundled = {file.stem: file for file in sorted(BUNDLED.glob("*.safetensors"))}
+    if path.is_file():
+        return path
+    if (path / BEST).is_file():
+        return path / BEST
+    if str(name) in bundled:
+        return bundled[str(name)]
+    if path.is_dir():
+        raise CaptionError(f"{path} holds no {BEST}. Give the folder of a run that has finished an epoch.")
+    raise CaptionError(
+        f"There is no model {name}. Give a run's folder, a saved model, or a bundled one ({', '.join(bundled)})."
+    )
+
+
+def load(
+    model: str | Path = DEFAULT_MODEL,
+    device: str | torch.device = "auto",
+    *,
+    encoder: nn.Module | None = None,
+) -> Captioner:
+    """Open a run's best weights, a saved model, or a bundled one.
+
+    A model that was trained on a module of your own needs another of its class as `encoder`.
+    """
+    return restore_model(read_checkpoint(find_model(model)), module=encoder).to(pick_device(device))

@@ -1,0 +1,70 @@
+"""What an encoder says of B images: L vectors of D channels each, and where in the image each lies."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from caption.model.rows import Rows
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """A grid, or any set of regions. Images with fewer regions than others are padded at the end."""
+
+    values: Tensor  # [B, L, D]
+    boxes: Tensor  # [B, L, 4] left, top, right and bottom, as fractions of the view
+    mask: Tensor | None = None  # [B, L] false at padding; None where there is none
+    grid: tuple[int, int] | None = None  # rows and columns, if the locations are a grid's cells, row by row
+
+    @staticmethod
+    def of(features: "Tensor | Annotations") -> "Annotations":
+        """From a grid [B, rows, columns, D]."""
+        if isinstance(features, Annotations):
+            return features
+        images, rows, columns, _ = features.shape
+        y, x = (torch.linspace(0, 1, cells + 1, device=features.device) for cells in (rows, columns))
+        edges = torch.broadcast_tensors(x[:-1], y[:-1, None], x[1:], y[1:, None])
+        boxes = torch.stack(edges, -1).view(1, -1, 4).expand(images, -1, -1)
+        return Annotations(features.flatten(1, 2), boxes, None, (rows, columns))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def rows(self) -> Rows:
+        """One for each image: those of a decoder's first state."""
+        return Rows(torch.arange(len(self), device=self.values.device), len(self), 1)
+
+    def to(self, *target: Any) -> "Annotations":
+        """On another device, or with values of another type. What lay in the padding becomes zero."""
+        values = self.values.to(*target)
+        mask = None if self.mask is None else self.mask.to(values.device)
+        values = values if mask is None else values.masked_fill(~mask[..., None], 0)
+        return replace(self, values=values, boxes=self.boxes.to(values.device), mask=mask)
+
+    def mean(self, values: Tensor | None = None) -> Tensor:
+        """[B, D]: the mean over the real locations, of the values or of others [B, L, D] made from them."""
+        values = self.values if values is None else values
+        if self.mask is None:
+            return values.mean(1)
+        return (values * self.mask[..., None]).sum(1) / self.mask.sum(1, keepdim=True)
+
+    def masked(self, scores: Tensor, rows: Rows) -> Tensor:
+        """Scores [N, ..., L], with minus infinity at the padding."""
+        if self.mask is None:
+            return scores
+        shape = (len(scores), *[1] * (scores.dim() - 2), -1)
+        return scores.masked_fill(~self.mask[rows.image].view(shape), -torch.inf)
+
+    def blurred(self, values: Tensor, deviation: float) -> Tensor:
+        """Each of `values` [B, L, D] as a Gaussian-weighted mean of those whose boxes lie round its own."""
+        centres = (self.boxes[..., :2] + self.boxes[..., 2:]) / 2
+        centres = centres[:1] if self.grid and self.mask is None else centres
+        nearness = (centres[:, :, None] - centres[:, None]).square().sum(-1) / (-2 * deviation**2)
+        if self.mask is not None:
+            nearness = nearness.masked_fill(~self.mask[:, None], -torch.inf)
+        weights = nearness.softmax(-1)
+        weights = weights.masked_fill(weights < 1e-12, 0)  # a CPU is slow on numbers that are nearly zero
+        return (weights.to(values.dtype) @ values).to(values.dtype)

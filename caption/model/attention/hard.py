@@ -1,0 +1,103 @@
+"""The paper's stochastic hard attention: its choice, its loss and its baseline.
+
+    s_t ~ Categorical(alpha_t),  z_t = a_{s_t}
+    ascend  d log p(y | s, a)  +  lambda_r sum_t (R_t - b) d log p(s_t)  +  lambda_e d H[s]
+    b <- 0.9 b + 0.1 * (the batch's mean reward)
+
+R_t sums the words' log-likelihoods r_u: over the whole caption (the paper's), over u >= t, or u = t alone.
+The last is biased, since a choice also bears on later words. T steps, N captions, P real tokens.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from caption.config.options import Group
+from caption.config.parts import ReinforceOptions
+from caption.config.registry import ESTIMATORS
+from caption.model.attention.estimator import TINY, Estimator, Lesson, one_hot
+from caption.model.attention.readouts import Soft
+from caption.model.records import Glimpse, Measures, Memory, State
+
+MEMORY = 0.9  # of the moving average
+
+
+class Hard(Soft):
+    """Reads one location. Weights that do not sum to one (local-p's) are normalised first."""
+
+    Options = Group
+    parts = (*Soft.parts, "estimator")
+
+    def __init__(self, settings: Group, width: int) -> None:
+        super().__init__(settings, width)
+        estimator = ESTIMATORS.chosen(settings)
+        self.sample, self.modes, self.summed = estimator.sample, estimator.modes, estimator.summed
+
+    def forward(self, query: Tensor, state: State, memory: Memory) -> tuple[Tensor, Glimpse]:
+        weights = self.weigh(query, state, memory)
+        alpha = weights / weights.sum(-1, keepdim=True)
+        log_alpha = alpha.clamp_min(TINY).log()
+        used, log_prob = alpha, alpha.new_zeros(len(alpha))
+        if memory.mode == "argmax":
+            used = one_hot(alpha.argmax(-1, keepdim=True), alpha)
+        elif memory.mode == "sample":
+            used, log_prob = self.sample(alpha, log_alpha)
+            if memory.sampled is not None:  # the other images are read by expectation
+                sampled = memory.sampled[state.rows.image]
+                used, log_prob = torch.where(sampled[:, None], used, alpha), log_prob * sampled
+        context = memory.ops.product(alpha if self.summed else used, memory.values, state.rows)
+        return context, Glimpse(weights, used, log_prob, -(alpha * log_alpha).sum(-1), query)
+
+
+class Reinforce(Estimator):
+    Options = ReinforceOptions
+    average: Tensor  # b: of a caption's reward under "caption", otherwise of a word's
+
+    def __init__(self, settings: ReinforceOptions) -> None:
+        super().__init__(settings)
+        self.settings = settings
+        self.register_buffer("average", torch.zeros(()))
+        self.critic = nn.Linear(settings.hidden_size, 1) if settings.baseline == "learned" else None
+
+    def credit(self, values: Tensor) -> Tensor:
+        """For each step of [T, N], the sum of the values that its choice answers for."""
+        if self.settings.reward == "caption":
+            return values.sum(0, keepdim=True).expand_as(values)
+        return values.flip(0).cumsum(0).flip(0) if self.settings.reward == "to-go" else values
+
+    def rewards(self, lesson: Lesson) -> Tensor:
+        """r [T, N], less its control."""
+        control, samples, padded = self.settings.control, self.settings.samples, lesson.batch.captions.padded
+        rewards = padded(lesson.gains() if control == "expectation" else lesson.log_probs)
+        if control == "leave-one-out":
+            paths = rewards.unflatten(1, (-1, samples))
+            rewards = (paths - (paths.sum(2, keepdim=True) - paths) / (samples - 1)).flatten(1)
+        return rewards
+
+    def forward(self, lesson: Lesson) -> tuple[Tensor, Measures]:
+        settings, seen, batch, captions = self.settings, lesson.seen, lesson.batch, lesson.batch.captions
+        assert seen.log_prob is not None and seen.query is not None
+        loss, _ = super().forward(lesson)
+        real = captions.padded(torch.ones_like(lesson.log_probs))
+        drawn, rewards = real * batch.sampled[captions.rows.image], self.rewards(lesson)
+        returns, words = self.credit(rewards), self.credit(real)
+
+        if self.critic is None:
+            baseline = self.average * (real if settings.reward == "caption" else words)
+        else:
+            baseline = words * captions.padded(self.critic(seen.query.detach())[:, 0].to(returns.dtype))
+            loss = loss + (drawn * ((returns - baseline) / words.clamp_min(1)) ** 2).sum()
+        advantage = (returns - baseline).detach() * drawn
+        loss = loss - settings.reward_weight * (advantage * captions.padded(seen.log_prob)).sum()
+
+        # The paper averages over every caption. A controlled reward exists only for the sampled ones.
+        tracked = real if settings.control == "none" else drawn
+        count = tracked[0].sum() if settings.reward == "caption" else tracked.sum()
+        total, number = lesson.total(torch.stack([(rewards * tracked).sum(), count]) * (batch.weight > 0))
+        mean = torch.where(number > 0, total / number.clamp_min(1), self.average)
+        self.average.copy_(MEMORY * self.average + (1 - MEMORY) * mean)
+        steps = drawn.sum()
+        return loss, {
+            "reward": ((returns * drawn).sum(), steps),
+            "baseline": ((baseline.detach() * drawn).sum(), steps),
+            "advantage_variance": ((advantage**2).sum(), steps),
+        }

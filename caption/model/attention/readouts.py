@@ -1,0 +1,71 @@
+"""Readouts: how the annotations become one context. N rows, L locations, D channels, H the query's width."""
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from caption.config.options import Group
+from caption.config.registry import SCORES, WINDOWS, Part
+from caption.model.annotations import Annotations
+from caption.model.kernels import current
+from caption.model.records import Glimpse, Memory, State
+
+
+class Readout(Part, nn.Module):
+    kind = "readout"
+    modes: tuple[str, ...] = ("expectation",)  # in which it can be decoded; the first is its own
+    summed = False  # whether each word comes from one location, which is summed out: see marginal.py
+
+    def __init__(self, settings: Group, width: int) -> None:
+        """`width` is D."""
+        super().__init__()
+
+    @property
+    def stochastic(self) -> bool:
+        return len(self.modes) > 1
+
+    def keys(self, values: Tensor, annotations: Annotations) -> Tensor:
+        """What can be worked out once for each image, from [B, L, D]. It comes back as `memory.keys`."""
+        return values
+
+    def forward(self, query: Tensor, state: State, memory: Memory) -> tuple[Tensor, Glimpse]:
+        """The context [N, D] for the query [N, H], and where it came from."""
+        raise NotImplementedError
+
+
+class Mean(Readout):
+    """No attention: z = mean_i a_i."""
+
+    Options = Group
+
+    def keys(self, values: Tensor, annotations: Annotations) -> Tensor:
+        return annotations.mean(values)
+
+    def forward(self, query: Tensor, state: State, memory: Memory) -> tuple[Tensor, Glimpse]:
+        level = memory.values.new_zeros(len(query), memory.values.shape[1])
+        weights = memory.annotations.masked(level, state.rows).softmax(-1)
+        return memory.keys.index_select(0, state.rows.image), Glimpse(weights)
+
+
+class Soft(Readout):
+    """The paper's deterministic attention: z = sum_i alpha_i a_i, with alpha = window(score(h, a))."""
+
+    Options = Group
+    parts: ClassVar[tuple[str, ...]] = ("score", "window")
+
+    def __init__(self, settings: Group, width: int) -> None:
+        super().__init__(settings, width)
+        self.score = SCORES.build(settings, width)
+        self.window = WINDOWS.build(settings)
+
+    def keys(self, values: Tensor, annotations: Annotations) -> Tensor:
+        return self.score.keys(values, current())
+
+    def weigh(self, query: Tensor, state: State, memory: Memory) -> Tensor:
+        """alpha [N, L]"""
+        scores = self.score(query, memory, state.rows).to(memory.values.dtype)
+        return self.window(memory.annotations.masked(scores, state.rows), query, state.time, memory)
+
+    def forward(self, query: Tensor, state: State, memory: Memory) -> tuple[Tensor, Glimpse]:
+        alpha = self.weigh(query, state, memory)
+        return memory.ops.product(alpha, memory.values, state.rows), Glimpse(alpha)

@@ -1,0 +1,96 @@
+"""Given captions, laid out for a decoder to run along.
+
+N captions, T steps, P real tokens. Captions are sorted longest first, so those that are still going
+at any step are the first few, and tokens are packed step by step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from caption.model.rows import Rows
+from caption.text.vocabulary import START
+
+
+@dataclass(frozen=True)
+class Captions:
+    """All the bookkeeping is done here, on the host, so that the time loop never waits for the device."""
+
+    inputs: Tensor  # [T, N], the start token and then the words, padded
+    targets: Tensor  # [P]
+    real: Tensor  # [P], each token's place in the flattened [T, N]
+    slot: Tensor  # [N]
+    order: Tensor  # [N], each row's place in the captions as they were given
+    sizes: list[int]  # [T], the captions still going
+    images: int
+    width: int
+    token_slot: Tensor  # [P], as `slot`, for the tokens as rows of their own
+    token_width: int
+
+    @staticmethod
+    def pack(captions: Sequence[Sequence[Sequence[int]]]) -> "Captions":
+        """From each image's captions, as ids with their end token."""
+        width = max(map(len, captions))
+        given = [(ids, image * width + n) for image, own in enumerate(captions) for n, ids in enumerate(own)]
+        lengths = np.array([len(ids) for ids, _ in given])
+        order = np.argsort(-lengths, kind="stable")
+        tokens = np.zeros((lengths.max() + 1, len(given)), np.int64)
+        tokens[0] = START
+        for row, index in enumerate(order):
+            tokens[1 : lengths[index] + 1, row] = given[index][0]
+        going = np.arange(lengths.max())[:, None] < lengths[order]
+        slot = np.array([given[index][1] for index in order], np.int64)
+        spans = np.zeros(len(captions) * width, np.int64)
+        spans[slot] = lengths[order]
+        ends = spans.reshape(-1, width).cumsum(1)  # each image's captions, end to end
+        most = int(ends.max())
+        firsts = ends.ravel()[slot] - lengths[order] + slot // width * most
+        token_slot = (firsts + np.arange(len(going))[:, None])[going]
+        arrays = (tokens[:-1], tokens[1:][going], np.flatnonzero(going), slot, order, token_slot)
+        inputs, targets, real, slots, places, own = map(torch.from_numpy, arrays)
+        sizes = going.sum(1).tolist()
+        return Captions(inputs, targets, real, slots, places, sizes, len(captions), width, own, most)
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.slot, self.images, self.width)
+
+    @property
+    def tokens(self) -> Rows:
+        return Rows(self.token_slot, self.images, self.token_width)
+
+    def only(self, images: Tensor) -> tuple["Captions", Tensor]:
+        """The captions of some images (a mask [B], not all false), and their tokens' places among the P."""
+        keep = images[self.rows.image]
+        places = self.padded(torch.arange(1, len(self.real) + 1))[:, keep] - 1
+        places = places[places[:, 0] >= 0]
+        going = places >= 0
+        tokens, inputs = places[going], self.inputs[: len(places), keep]
+        real, sizes = going.flatten().nonzero()[:, 0], going.sum(1).tolist()
+        subset = (inputs, self.targets[tokens], real, self.slot[keep], self.order[keep], sizes)
+        return Captions(*subset, self.images, self.width, self.token_slot[tokens], self.token_width), tokens
+
+    def to(self, device: torch.device) -> "Captions":
+        tensors = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.type is Tensor}
+        moved: dict[str, Any] = {name: send(tensor, device) for name, tensor in tensors.items()}
+        return replace(self, **moved)
+
+    def padded(self, values: Tensor) -> Tensor:
+        """[P, ...] to [T, N, ...], with zeros after each caption's end."""
+        flat = values.new_zeros(self.inputs.numel(), *values.shape[1:])
+        return flat.index_copy(0, self.real, values).unflatten(0, tuple(self.inputs.shape))
+
+    def packed(self, values: Tensor) -> Tensor:
+        """[T, N, ...] to [P, ...]."""
+        return values.flatten(0, 1).index_select(0, self.real)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that does not wait for a GPU."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,40 @@
+"""The decoder of Show, Attend and Tell."""
+
+import torch
+from torch import Tensor, nn
+
+from caption.config.parts import BahdanauOptions
+from caption.model.decoders.recurrent import LSTMState, Recurrent, Words
+from caption.model.kernels import Linear
+from caption.model.records import Glimpse, Memory, State
+
+
+class Bahdanau(Recurrent):
+    """Attend with the previous state, then update.
+
+    z_t = sigmoid(w . h_{t-1} + b) * attention(h_{t-1})
+    h_t = LSTM([E y_{t-1}; z_t], h_{t-1})
+    p_t = softmax(L_o tanh(E y_{t-1} + L_h h_t + L_z z_t)), or Recurrent's direct output
+    """
+
+    Options = BahdanauOptions
+
+    def __init__(self, settings: BahdanauOptions, channels: int, words: int) -> None:
+        super().__init__(settings, channels, words)
+        hidden = settings.hidden_size
+        self.gate = Linear(hidden, 1) if settings.gate else None
+        if self.gate is not None:  # it starts open: once shut, it keeps attention from learning
+            nn.init.constant_(self.gate.bias, 2.0)
+        self.recurrent = Linear(self.width + hidden, 4 * hidden, bias=False)
+        self.add_output(settings, words)
+
+    def advance(self, words: Words, state: LSTMState, memory: Memory) -> tuple[Tensor, Glimpse, State]:
+        context, glimpse = self.attention(state.hidden, state, memory)
+        if self.gate is not None:
+            context = self.gate(state.hidden).sigmoid() * context
+        hidden, cell = self.update(words, context, state, memory)
+        return (
+            torch.cat([words.embedding, hidden, context], -1),
+            glimpse,
+            state.next(hidden=hidden, cell=cell),
+        )

@@ -1,0 +1,105 @@
+"""What a decoder is. One `step` serves training, search and overlays.
+
+    start(annotations) -> memory, state
+    step(words, state, memory) -> output, glimpse, state
+    log_probs(output, glimpse, memory, rows) -> log-probabilities over the vocabulary
+
+B images, N rows, L locations, V words, P real tokens.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from caption.config.options import Group
+from caption.config.parts import DecoderOptions
+from caption.config.registry import Part
+from caption.model.annotations import Annotations
+from caption.model.captions import Captions
+from caption.model.records import Glimpse, Memory, State
+from caption.model.rows import Rows
+
+
+class Decoder(Part, nn.Module):
+    """Where a subclass has layers named `embedding` and `vocabulary`, the first can start from word
+    vectors, and the second's bias starts from the words' frequencies."""
+
+    kind = "decoder"
+    Options: ClassVar[type[Group]] = DecoderOptions
+    modes: tuple[str, ...] = ("expectation",)  # in which it can be decoded; the first is its own
+
+    def __init__(self, settings: Group, channels: int, words: int) -> None:
+        """`channels` is the annotations' width, and `words` is V."""
+        super().__init__()
+
+    def start(self, annotations: Annotations) -> tuple[Memory, State]:
+        """The memory, and a state with a row an image: `annotations.rows`."""
+        raise NotImplementedError
+
+    def step(self, words: Any, state: Any, memory: Memory) -> tuple[Tensor, Glimpse, State]:
+        """Read the previous words [N], look at the images, and move the state on.
+
+        This is also where a state is brought up to date with the word that the last step led to.
+        """
+        raise NotImplementedError
+
+    def logits(self, output: Tensor) -> Tensor:
+        """The outputs of any number of steps, to scores [N, V]."""
+        raise NotImplementedError
+
+    def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
+        """[N, V]. Override this in place of `logits` where the words' distribution is not one softmax."""
+        return self.logits(output).log_softmax(-1, memory.values.dtype)
+
+    def has_posterior(self, mode: str) -> bool:
+        return False
+
+    def posterior(
+        self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows, words: Tensor
+    ) -> Tensor:
+        """[N, L]: where each of `words` came from, in the modes for which `has_posterior` holds."""
+        raise NotImplementedError
+
+    def open(
+        self, features: Tensor | Annotations, mode: str = "auto", sampled: Tensor | None = None
+    ) -> tuple[Memory, State]:
+        """`start`, on a grid or regions of any precision, to be read in `mode`."""
+        memory, state = self.start(Annotations.of(features).to(next(self.parameters()).dtype))
+        return replace(memory, mode=self.modes[0] if mode == "auto" else mode, sampled=sampled), state
+
+    def inputs(self, ids: Tensor, sizes: list[int]) -> Sequence[Any]:
+        """Every step's words, as `step` takes them. Work that needs no state can be done here, at once."""
+        return ids.split(sizes)
+
+    def force(
+        self, memory: Memory, state: State, captions: Captions, own_words: float = 0.0
+    ) -> tuple[Tensor, Glimpse]:
+        """The outputs and glimpses of the P real tokens. Override this to run all words at once.
+
+        With probability `own_words` a step reads a word drawn from the model, not the true one.
+        """
+        packed, rows = memory.ops.packed, captions.rows
+        state = state.take(rows.image, rows)
+        sizes = captions.sizes if packed else [len(rows)] * len(captions.sizes)
+        ids = captions.packed(captions.inputs) if packed else captions.inputs.flatten()
+        outputs: list[Tensor] = []
+        glimpses: list[Glimpse] = []
+        for size, words in zip(
+            sizes, ids.split(sizes) if own_words else self.inputs(ids, sizes), strict=True
+        ):
+            if size < len(rows):
+                rows = rows.first(size)
+                state = state.take(slice(size), rows)
+            if own_words and outputs:
+                with torch.no_grad():
+                    chances = self.log_probs(outputs[-1][:size], glimpses[-1][:size], memory, rows).exp()
+                drawn = torch.multinomial(chances, 1)[:, 0]
+                words = torch.where(torch.rand(size, device=drawn.device) < own_words, drawn, words)
+            output, glimpse, state = self.step(words, state, memory)
+            outputs.append(output)
+            glimpses.append(glimpse)
+        output, seen = torch.cat(outputs), Glimpse.join(glimpses)
+        return (output, seen) if packed else (output[captions.real], seen[captions.real])

@@ -1,0 +1,166 @@
+"""What the LSTM decoders share: the annotations' projection, the first state, attention and the output.
+
+B images, N rows, D the annotations' width, H the LSTM's, E the embedding's, V words.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from caption.config.options import Group
+from caption.config.parts import RecurrentOptions
+from caption.config.registry import READOUTS, SCORES
+from caption.model.annotations import Annotations
+from caption.model.attention.marginal import Mixture
+from caption.model.decoders.base import Decoder
+from caption.model.kernels import Linear, current
+from caption.model.records import Glimpse, Memory, State
+from caption.model.rows import Rows
+
+
+class LSTMState(State):
+    hidden: Tensor  # [N, H]
+    cell: Tensor  # [N, H]
+    feed: Tensor  # [N, F], what the last step passes on to this one's LSTM
+
+
+@dataclass(frozen=True)
+class Words:
+    """Input words, with the part of the LSTM's gates that does not depend on the state."""
+
+    ids: Tensor  # [N]
+    embedding: Tensor  # [N, E]
+    gates: Tensor  # [N, 4H]
+
+
+class Recurrent(Decoder):
+    """A subclass makes `recurrent`, calls `add_output`, and writes `advance`, whose output is [E y; h; z].
+
+    deep      p = softmax(L_o tanh(E y + L_h h + L_z z))          Xu et al.'s
+    direct    p = softmax(L_o tanh(E y + L_h h) + U z)
+    marginal  p = sum_i alpha_i softmax(L_o tanh(E y + L_h h) + U a_i)
+    """
+
+    Options: ClassVar[type[Group]] = RecurrentOptions
+    parts = ("readout",)
+    recurrent: Linear  # the LSTM's gates, from all its inputs but the word
+    feed_size = 0
+
+    @classmethod
+    def uses(cls, settings: Any) -> set[str]:
+        used = super().uses(settings)
+        if SCORES.chosen(settings).same_width:  # whatever the readout
+            used = used - {"annotation_size"} | {"score"}
+        summed = any(getattr(part, "summed", False) for part in READOUTS.chosen(settings).inner_parts(settings))
+        return used - {"direct"} if summed else used
+
+    def __init__(self, settings: RecurrentOptions, channels: int, words: int) -> None:
+        super().__init__(settings, channels, words)
+        hidden, self.rate, self.smoothing = settings.hidden_size, settings.dropout, settings.smoothing
+        projected = hidden if SCORES.chosen(settings).same_width else settings.annotation_size
+        self.width = projected or channels
+        self.projection = Linear(channels, projected) if projected else None
+        # The norm keeps tanh from saturating, which would leave every image with the same first state.
+        inner = settings.embedding_size
+        self.initial = nn.ModuleList(
+            nn.Sequential(
+                nn.Linear(channels, inner),
+                nn.ReLU(),
+                nn.Linear(inner, hidden),
+                nn.LayerNorm(hidden, elementwise_affine=False),
+                nn.Tanh(),
+            )
+            for _ in ("hidden", "cell")
+        )
+        self.embedding = nn.Embedding(words, settings.embedding_size)
+        nn.init.normal_(self.embedding.weight, std=0.3)
+        self.word_gates = Linear(settings.embedding_size, 4 * hidden)
+        self.attention = READOUTS.build(settings, self.width)
+        self.modes, self.direct = self.attention.modes, settings.direct or self.attention.summed
+        self.mean_gates = Linear(self.width, 4 * hidden, bias=False) if settings.mean_feeding else None
+
+    def add_output(self, settings: RecurrentOptions, words: int) -> None:
+        self.sizes = [settings.embedding_size, settings.hidden_size + self.width * (not self.direct)]
+        self.deep = Linear(self.sizes[1], settings.embedding_size)
+        self.vocabulary = Linear(settings.embedding_size, words)
+        if self.direct:
+            self.evidence = Linear(self.width, words, bias=False)
+
+    def drop(self, values: Tensor) -> Tensor:
+        if not (self.training and self.rate):
+            return values
+        if not values.is_cpu:
+            return functional.dropout(values, self.rate)
+        # A CPU draws random numbers slowly, so each draw of 64 bits decides four units.
+        bits = torch.empty(values.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+        kept = bits.view(torch.int16)[: values.numel()].view(values.shape) >= round((self.rate - 0.5) * 2**16)
+        return values * kept.to(values.dtype).div_(1 - self.rate)
+
+    def start(self, annotations: Annotations | Tensor) -> tuple[Memory, State]:
+        annotations = Annotations.of(annotations).to(self.embedding.weight.dtype)
+        values, mean = annotations.values, annotations.mean()
+        if self.projection is not None:
+            values = self.drop(self.projection(functional.layer_norm(values, mean.shape[1:])).relu())
+            mean = self.drop(functional.layer_norm(mean, mean.shape[1:]))
+        if self.smoothing:
+            values = annotations.blurred(values, self.smoothing)
+        memory = Memory(annotations, values, self.attention.keys(values, annotations), mode=self.modes[0])
+        if self.mean_gates is not None:
+            memory.extras["gates"] = self.mean_gates(annotations.mean(values))
+        if self.attention.summed:
+            memory.extras["mixture"] = Mixture(self.evidence(values))
+        hidden, cell = (network(mean).to(values.dtype) for network in self.initial)
+        return memory, LSTMState(
+            hidden, cell, hidden.new_zeros(len(mean), self.feed_size), rows=annotations.rows
+        )
+
+    def embed(self, ids: Tensor) -> Words:
+        embedding = self.embedding(ids)
+        if not (current().packed and ids.is_cpu):
+            return Words(ids, embedding, self.word_gates(embedding))
+        distinct, places = ids.unique(return_inverse=True)  # most words of a batch are repeats
+        return Words(ids, embedding, self.word_gates(self.embedding(distinct)).index_select(0, places))
+
+    def inputs(self, ids: Tensor, sizes: list[int]) -> list[Words]:
+        parts = (tensor.split(sizes) for tensor in vars(self.embed(ids)).values())
+        return [Words(*own) for own in zip(*parts, strict=True)]
+
+    def update(self, words: Words, extra: Tensor, state: LSTMState, memory: Memory) -> tuple[Tensor, Tensor]:
+        """LSTM([E y; extra], h, c); with mean feeding, LSTM([E y; extra; mean_i a_i], h, c)."""
+        gates = words.gates + self.recurrent(torch.cat([extra, state.hidden], -1))
+        if self.mean_gates is not None:
+            gates = gates + memory.extras["gates"].index_select(0, state.rows.image)
+        return memory.ops.lstm(gates, state.cell)
+
+    def step(self, words: Tensor | Words, state: Any, memory: Memory) -> tuple[Tensor, Glimpse, State]:
+        return self.advance(words if isinstance(words, Words) else self.embed(words), state, memory)
+
+    def advance(self, words: Words, state: LSTMState, memory: Memory) -> tuple[Tensor, Glimpse, State]:
+        raise NotImplementedError
+
+    def deep_logits(self, output: Tensor) -> Tensor:
+        """All but the direct term."""
+        embedding, rest = output[:, : sum(self.sizes)].split(self.sizes, -1)
+        return self.vocabulary(self.drop(torch.tanh(embedding + self.deep(self.drop(rest)))))
+
+    def logits(self, output: Tensor) -> Tensor:
+        logits = self.deep_logits(output)
+        return logits + self.evidence(self.drop(output[:, -self.width :])) if self.direct else logits
+
+    def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
+        if not self.attention.summed:
+            return super().log_probs(output, glimpse, memory, rows)
+        mixture = memory.extras["mixture"]
+        merged = mixture.best_log_probs if memory.mode == "joint" else mixture.log_probs
+        return merged(self.deep_logits(output), glimpse.used, rows)
+
+    def has_posterior(self, mode: str) -> bool:
+        return self.attention.summed and mode in ("marginal", "joint")
+
+    def posterior(
+        self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows, words: Tensor
+    ) -> Tensor:
+        return memory.extras["mixture"].posterior(self.deep_logits(output), glimpse.weights, rows, words)

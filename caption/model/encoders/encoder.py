@@ -1,0 +1,134 @@
+"""Pixels to annotation vectors. B images, a grid of R rows and C columns, D channels."""
+
+import copy
+import hashlib
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from caption.config.registry import ENCODERS
+from caption.config.settings import EncoderSettings
+from caption.data.transform import Transform
+from caption.errors import CaptionError
+from caption.model.devices import autocast, uses_bfloat16
+from caption.model.encoders.backbones import OWN, Backbone, OwnModule, SmallCNN, Statistics
+from caption.model.encoders.pretrained import HubBackbone, TimmBackbone
+
+PIXEL_VERSION = 1  # part of the cache's key: raise it when the loader or the transform gives other pixels
+HALF_MAX = torch.finfo(torch.float16).max
+
+
+class Encoder(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, settings: EncoderSettings, fetch: bool = True, module: nn.Module | None = None
+    ) -> None:
+        """`module` is a user's own network. It is copied, so that theirs is neither frozen nor trained."""
+        super().__init__()
+        self.settings = settings
+        self.transform = Transform(settings.image_size, settings.fit)
+        if module is not None:
+            self.backbone: Backbone = OwnModule(settings, copy.deepcopy(module).cpu())
+        elif settings.encoder.startswith(OWN):
+            raise CaptionError(
+                f"The encoder is a module of your own, {settings.encoder.removeprefix(OWN)}, and a model's file "
+                "holds no code. Give one in Python, as in caption.load(path, encoder=module)."
+            )
+        else:
+            self.backbone = ENCODERS.build(settings if fetch else settings.updated({"pretrained": False}))
+        self.built_in = type(self.backbone) in (SmallCNN, TimmBackbone, HubBackbone)
+        # A user's network may `view` its tensors, which needs the usual layout.
+        self.layout = torch.channels_last if self.built_in else torch.preserve_format
+        self.backbone.to(memory_format=self.layout)  # type: ignore[call-overload]
+        self.normalise_with(self.backbone.mean, self.backbone.std)
+        self.eval().requires_grad_(False)
+        self.shape = self._measure()  # R, C, D
+
+    def normalise_with(self, mean: Statistics, std: Statistics) -> None:
+        self.statistics = (tuple(mean), tuple(std))
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(std).view(3, 1, 1), persistent=False)
+
+    def _measure(self) -> tuple[int, int, int]:
+        name, size, grid = self.settings.encoder, self.settings.image_size, self.settings.grid
+        try:
+            found = self.backbone(torch.zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise CaptionError(f"{name} cannot take --image-size {size}: {error}") from error
+        if not isinstance(found, Tensor) or found.dim() != 4:
+            given = list(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            raise CaptionError(f"{name} must return a map [images, channels, rows, columns], not {given}.")
+        channels, rows, columns = found.shape[1:]
+        if grid > min(rows, columns):
+            raise CaptionError(
+                f"--grid {grid} is finer than the {rows}x{columns} map of {name}, and features are never "
+                "upsampled. Take an earlier --stage or a larger --image-size."
+            )
+        return (grid or rows, grid or columns, channels)
+
+    def train(self, mode: bool = True) -> Self:
+        """Always in evaluation mode, so that BatchNorm's statistics never move."""
+        return super().train(False)
+
+    def unfreeze(self, stages: int) -> None:
+        """Let the last `stages` stages learn."""
+        if not stages:
+            return
+        self.backbone.fetched = False
+        modules = list(self.backbone.modules())
+        if stages < len(self.backbone.stages):
+            last_frozen = list(self.backbone.stages[-stages - 1].modules())[-1]
+            modules = modules[modules.index(last_frozen) + 1 :]
+        for module in modules:
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(True)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Bytes [B, 3, S, S] to annotations [B, R, C, D]."""
+        features = self.backbone(((pixels - self.mean) / self.std).to(memory_format=self.layout))
+        if self.settings.grid:
+            features = functional.adaptive_avg_pool2d(features, self.settings.grid)
+        return features.permute(0, 2, 3, 1)
+
+    @torch.no_grad()
+    def extract(self, pixels: Tensor) -> Tensor:
+        """Annotations as the cache holds them, so that captioning and evaluation see the same."""
+        with autocast(self.mean.device, self.settings.encoder_precision):
+            features = self(pixels.to(self.mean.device))
+        return features.float().clamp(-HALF_MAX, HALF_MAX).half().contiguous()
+
+    def digest(self) -> str:
+        """Of the weights alone, whatever names and order a library's version gives them."""
+        parts = sorted(hashlib.sha256(_bytes(weight)).digest() for weight in self.parameters())
+        return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
+
+    def fingerprint(self) -> str:
+        """A digest of all that decides the features: weights, transform and settings."""
+        s = self.settings
+        low = uses_bfloat16(self.mean.device, s.encoder_precision)
+        recipe = (
+            PIXEL_VERSION,
+            s.encoder,
+            s.stage,
+            self.transform.size,
+            s.fit,
+            self.shape,
+            self.statistics,
+            low,
+        )
+        digest = hashlib.sha256(repr(recipe).encode())
+        for tensor in self.state_dict().values():
+            digest.update(_bytes(tensor))
+        if not self.built_in:  # its code may change while its weights do not
+            size = self.transform.size
+            probe = (torch.arange(3 * size * size) ** 2 % 251).byte().view(1, 3, size, size)
+            digest.update(self.extract(probe).cpu().numpy())
+        return digest.hexdigest()[:24]
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

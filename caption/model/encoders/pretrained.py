@@ -1,0 +1,120 @@
+"""Image networks from timm and from Hugging Face."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from caption.config.settings import EncoderSettings
+from caption.errors import CaptionError, unknown
+from caption.model.encoders.backbones import Backbone
+
+
+class TimmBackbone(Backbone):
+    Options = EncoderSettings
+
+    def __init__(self, settings: EncoderSettings) -> None:
+        super().__init__(settings)
+        fetch = settings.pretrained
+        import timm
+
+        name = settings.encoder
+        if not timm.is_model(name):
+            raise unknown("encoder", name, _near_models(name))
+        try:
+            config = timm.models.get_pretrained_cfg(name)
+        except RuntimeError as error:
+            raise unknown("encoder", name, timm.list_pretrained(name.split(".")[0] + ".*")) from error
+        options: dict[str, Any] = {"features_only": True, "out_indices": (settings.stage,)}
+        if config and config.fixed_input_size:
+            options["img_size"] = settings.image_size
+        try:
+            self.network = timm.create_model(name, pretrained=False, **options)
+        except (AssertionError, IndexError, RuntimeError, TypeError) as error:
+            raise CaptionError(
+                f"{name} gives no feature map at --stage {settings.stage} ({error}). Try --stage -1."
+            ) from error
+        if fetch:
+            try:
+                self.network = timm.create_model(name, pretrained=True, **options)
+            except Exception as error:
+                raise _unreachable(name, error) from error
+        self.fetched = fetch
+        if config:
+            self.mean, self.std = config.mean, config.std
+        self.channels_last = "NHWC" in str(getattr(self.network, "output_fmt", ""))
+        modules = {
+            key.removeprefix("model.").replace(".", "_"): module
+            for key, module in self.network.named_modules()
+        }
+        ends = [stage["module"].replace(".", "_") for stage in self.network.feature_info.info]
+        ends = ends[: settings.stage % len(ends) + 1]
+        self.stages = [modules[end] for end in ends if end in modules]
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        features = self.network(pixels)[0]
+        return features.permute(0, 3, 1, 2) if self.channels_last else features
+
+
+class HubBackbone(Backbone):
+    """A vision model of the transformers library. Code that comes with a model is never run."""
+
+    Options = EncoderSettings
+
+    def __init__(self, settings: EncoderSettings) -> None:
+        super().__init__(settings)
+        fetch = settings.pretrained
+        name = settings.encoder
+        try:
+            import transformers
+        except ImportError as error:
+            raise CaptionError(f"{name} needs transformers: install caption with the extra [hf].") from error
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            if fetch:
+                network = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+            else:
+                config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+                network = transformers.AutoModel.from_config(config, trust_remote_code=False)
+        except Exception as error:
+            raise _unreachable(name, error) from error
+        self.network = getattr(network, "vision_model", network).float()
+        self.mean, self.std = tuple(processor.image_mean), tuple(processor.image_std)
+        self.stage, self.fetched = settings.stage, fetch
+        self.stages = list(next(m for m in self.network.modules() if isinstance(m, nn.ModuleList)))
+        if not -len(self.stages) <= self.stage < len(self.stages):
+            raise CaptionError(f"{name} has stages 0 to {len(self.stages) - 1}, so no --stage {self.stage}.")
+        self.stages = self.stages[: self.stage % len(self.stages) + 1]
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        config = self.network.config
+        resized = hasattr(config, "patch_size") and pixels.shape[-1] != getattr(config, "image_size", 0)
+        options = {"interpolate_pos_encoding": True} if resized and "dino" not in config.model_type else {}
+        output = self.network(pixel_values=pixels, output_hidden_states=self.stage != -1, **options)
+        features = output.last_hidden_state if self.stage == -1 else output.hidden_states[len(self.stages)]
+        if features.dim() == 4:
+            return features
+        side = pixels.shape[-1] // config.patch_size  # class and register tokens come first
+        return features[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+
+
+def _near_models(name: str) -> list[str]:
+    import difflib
+
+    import timm
+
+    near = difflib.get_close_matches(name, timm.list_models() + timm.list_pretrained(), n=1)
+    return near or ["a name in timm.list_pretrained()", "a Hugging Face OWNER/NAME", "small-cnn"]
+
+
+def _unreachable(name: str, error: Exception) -> CaptionError:
+    cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
+    return CaptionError(
+        f"Cannot fetch the encoder {name} from the model hub ({cause}). Check the name and the connection, "
+        "or copy the folder HF_HOME from a machine that has it and set HF_HUB_OFFLINE=1."
+    )
+
+
+def backbone_for(name: str) -> type[Backbone]:
+    return HubBackbone if "/" in name else TimmBackbone

@@ -1,0 +1,89 @@
+"""The ledger of the additive score, which never holds rows x locations x width.
+
+N rows, B images, L locations, A the width. The backward pass works tanh out again rather than keep it.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from caption.model.kernels import native
+from caption.model.kernels.deferred import Ledger
+from caption.model.rows import Rows
+
+SAFE = 40.0  # exp(2x) is a normal float32 up to here; if a product of two overflows, tanh is 1 anyway
+WORTH_BUILDING = (4, 2**16)  # images, and elements of their keys
+CHUNK = {"cpu": 2**18}  # elements worked on at once: what a core's cache holds
+LARGE_CHUNK = 2**26
+
+
+def scores(queries: Tensor, keys: Tensor, vector: Tensor, image: Tensor) -> Tensor:
+    return keys.index_select(0, image).add_(queries[:, None]).tanh_().mul_(vector).sum(2)
+
+
+def gradients(queries: Tensor, keys: Tensor, gradient: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
+    """With respect to each key + query [N, L, A], but for the factor `vector`; and to `vector`."""
+    tanh = keys.index_select(0, image).add_(queries[:, None]).tanh_()
+    weighted = tanh * gradient[:, :, None]
+    return torch.addcmul(gradient[:, :, None], weighted, tanh, value=-1), weighted.sum((0, 1))
+
+
+class AdditiveLedger(Ledger):
+    def __init__(self, keys: Tensor, vector: Tensor, fuse: Callable[[Callable], Callable]) -> None:
+        self.keys, self.vector = keys.detach().contiguous(), vector.detach()
+        self.scores, self.gradients = fuse(scores), fuse(gradients)
+        self.chunk = max(1, CHUNK.get(keys.device.type, LARGE_CHUNK) // keys[0].numel())
+        self.sums: tuple[Tensor, Tensor] | None = None
+
+    @cached_property
+    def exponentials(self) -> Tensor | None:
+        """exp(2 keys), if the C kernel can take these keys and is worth building."""
+        keys = self.keys
+        large = len(keys) >= WORTH_BUILDING[0] and keys.numel() >= WORTH_BUILDING[1]
+        if large and keys.is_cpu and keys.dtype == torch.float32 and _safe(keys) and native.library():
+            return (2 * keys).exp_()
+        return None
+
+    def forward(self, inputs: Tensor, rows: Rows | None) -> Tensor:
+        assert rows is not None
+        if self.exponentials is not None and _safe(inputs):
+            result = inputs.new_empty(len(inputs), self.keys.shape[1])
+            native.call("forward", rows.image, self.exponentials, _exponential(inputs), self.vector, result)
+            return result
+        chunks = zip(inputs.split(self.chunk), rows.image.split(self.chunk), strict=True)
+        return torch.cat([self.scores(queries, self.keys, self.vector, image) for queries, image in chunks])
+
+    def backward(self, inputs: Tensor, rows: Rows | None, gradient: Tensor, wanted: bool) -> Tensor | None:
+        assert rows is not None
+        if self.sums is None:
+            self.sums = torch.zeros_like(self.keys), torch.zeros_like(self.keys[:, 0])
+        to_keys, to_vector = self.sums
+        to_queries = inputs.new_zeros(inputs.shape)
+        if self.exponentials is not None and _safe(inputs):
+            arrays = (_exponential(inputs), gradient.contiguous(), to_keys, to_queries, to_vector)
+            native.call("backward", rows.image, self.exponentials, *arrays)
+        else:
+            chunks = (tensor.split(self.chunk) for tensor in (inputs, gradient, rows.image, to_queries))
+            for queries, part, image, target in zip(*chunks, strict=True):
+                slope, vector_part = self.gradients(queries, self.keys, part, image)
+                to_keys.index_add_(0, image, slope)
+                torch.sum(slope, 1, out=target)
+                to_vector[0] += vector_part
+        return to_queries.mul_(self.vector)
+
+    def settle(self) -> tuple[Tensor | None, ...]:
+        if self.sums is None:
+            return None, None
+        (to_keys, to_vector), self.sums = self.sums, None
+        return to_keys.mul_(self.vector), to_vector.sum(0)
+
+
+def _safe(values: Tensor) -> bool:
+    low, high = torch.aminmax(values)
+    return low.item() >= -SAFE and high.item() <= SAFE
+
+
+def _exponential(queries: Tensor) -> Tensor:
+    return (2 * queries.float()).exp_().contiguous()

@@ -1,0 +1,1 @@
+"""Tokenisers, the vocabulary and word vectors."""

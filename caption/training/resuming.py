@@ -1,0 +1,74 @@
+"""Whether a folder's run can go on, and with which settings."""
+
+import logging
+from dataclasses import asdict
+
+from caption.base import ranks
+from caption.config.options import flag
+from caption.config.settings import Settings
+from caption.errors import CaptionError, warn
+from caption.inference.checkpoint import Checkpoint, read_checkpoint
+from caption.inference.saved import stored_settings
+from caption.training.phases import PHASES, phase_goes_on, phases_left
+from caption.training.run import Run, stored_training
+
+log = logging.getLogger(__name__)
+MAY_CHANGE = {
+    *("epochs", "scst_epochs", "patience", "learning_rate", "encoder_learning_rate", "scst_learning_rate"),
+    *("clip", "precision", "tuned", "compile", "monitor", "checkpoint_minutes"),
+}
+
+
+def checkpoint_to_resume(run: Run, resume: bool, overwrite: bool) -> Checkpoint | None:
+    """The state to go on from, if any. Nothing in the folder is replaced unasked."""
+    present = [path.name for path in run.files if path.exists()]
+    resumable = ranks.gather(run.last.exists())[0]
+    if resume and resumable:
+        return read_checkpoint(run.last)
+    if strangers := run.strangers():
+        raise CaptionError(
+            f"{run.folder} holds {', '.join(strangers)}, which no run of caption wrote. Choose another --out."
+        )
+    if present and not overwrite:
+        remedy = (
+            "Go on with --resume"
+            if resumable
+            else f"Without {run.last.name} it cannot be resumed: use --init"
+        )
+        raise CaptionError(
+            f"{run.folder} already holds {', '.join(present)}. {remedy}, choose another --out, "
+            "or replace it with --overwrite."
+        )
+    if resume:
+        log.info(f"{run.folder} has no checkpoint yet, so training starts from the beginning.")
+    return None
+
+
+def finished(last: Checkpoint, settings: Settings, run: Run) -> bool:
+    """Whether a run has nothing left to do. Settings that would make it another run are refused."""
+    stored, (progress, _) = stored_settings(last), stored_training(last)
+    before, now = asdict(stored), asdict(settings)
+    free = MAY_CHANGE.copy()
+    for name in list(PHASES)[: list(PHASES).index(progress.phase)]:  # these are over, and cannot be redone
+        free -= {PHASES[name].epochs, PHASES[name].learning_rate}
+    for name, value in now.items():
+        if value != before.get(name) and name not in free:
+            raise CaptionError(
+                f"{run.folder} was started with {flag(name)} {before.get(name)} and is in its {progress.phase} "
+                f"phase, so it cannot resume with {value}. Leave that setting out, or start a new run with --init."
+            )
+    budget = PHASES[progress.phase].epochs
+    later = set(phases_left(progress, settings)) - {progress.phase}
+    if later and now[budget] < progress.validated:
+        raise CaptionError(
+            f"{run.folder} has had {progress.validated} epochs. Give {flag(budget)} at least that."
+        )
+    if later or phase_goes_on(progress, now[budget], settings.patience):
+        return False
+    if ranks.rank() == 0:
+        run.write_records(stored, progress.history)
+    more = "--patience" if progress.validated < now[budget] else flag(budget)
+    warn(
+        f"{run.folder} has finished, after {len(progress.history)} epochs. Raise {more} to train it further."
+    )
+    return True
