@@ -11,7 +11,7 @@ from caption.text.vocabulary import END, Vocabulary
 from caption.inference.captioner import Captioner
 from caption.inference.checkpoint import read_checkpoint
 from caption.model.decoders import DECODERS
-from caption.model.encoders.encoder import Encoder
+from caption.features.encoder import Encoder
 from caption.model.attention.scores import SCORES
 from caption.model.attention.windows import WINDOWS
 from caption.training.batches import make_batch

@@ -1,12 +1,20 @@
 """Files that appear whole or not at all."""
 
 import contextlib
+import errno
 import glob
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from caption.errors import CaptionError
+
+PAUSES = (0.05, 0.2, 0.75, 2.0)  # seconds
+
+
+class Held(CaptionError):
+    """A file cannot be replaced for now."""
 
 
 @contextlib.contextmanager
@@ -22,15 +30,43 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         if durable:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
-        temporary.replace(path)
+        _replace(temporary, path)
     except OSError as error:
-        raise CaptionError(
-            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another place; "
-            "any earlier file there is unchanged."
-        ) from error
+        raise write_error(path, error) from error
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    """Windows refuses while a viewer, a virus scanner or another command has the file open, so wait a little."""
+    for pause in PAUSES:
+        with contextlib.suppress(PermissionError):
+            temporary.replace(path)
+            return
+        time.sleep(pause)
+    try:
+        temporary.replace(path)
+    except PermissionError as error:
+        raise Held(
+            f"Cannot replace {path}: another program has it open, or it is read-only. It is unchanged."
+        ) from error
+
+
+def waiting(path: Path) -> Path:
+    """Where the newer version of a file that was held waits for its turn."""
+    return path.with_suffix(f".waiting{path.suffix}")
+
+
+def newest(path: Path) -> Path:
+    return waiting(path) if waiting(path).is_file() else path
+
+
+def write_error(path: Path, error: OSError) -> CaptionError:
+    remedy = "Free some space or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+    return CaptionError(
+        f"Cannot write {path}: {error.strerror or error}. {remedy} another place; any earlier file there is unchanged."
+    )
 
 
 def write_bytes(path: Path, data: bytes) -> None:

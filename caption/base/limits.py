@@ -5,3 +5,4 @@ MAX_CAPTION_CHARACTERS = 20_000
 MAX_WORDS = 1_000  # of a caption that is trained on, generated or attended
 MAX_BEAM = 1_000
 MAX_JSON_DEPTH = 100
+MAX_UNPACKED_BYTES = 2_000_000_000  # of a gzipped caption file

@@ -9,16 +9,26 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from caption.cli.commands import COMMANDS
-from caption.cli.parser import build_parser
+from caption.cli.parser import COMMANDS, build_parser, named_plugins
+from caption.cli.printing import printable
+from caption.config.plugins import load_installed, load_plugin
 from caption.errors import CaptionError, CaptionWarning, Interrupted
+
+
+def _tell(message: str) -> None:
+    print(printable(message, keep="\n"), file=sys.stderr)
+
+
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell(record.getMessage())
 
 
 @contextlib.contextmanager
 def _messages() -> Iterator[None]:
     """Under torchrun, only the first process speaks."""
     speaks = os.environ.get("RANK", "0") == "0"
-    logger, handler, usual = logging.getLogger("caption"), logging.StreamHandler(), warnings.showwarning
+    logger, handler, usual = logging.getLogger("caption"), _Progress(), warnings.showwarning
     told = set()
 
     def show(message: Any, category: type[Warning], *rest: Any, **more: Any) -> None:
@@ -26,7 +36,7 @@ def _messages() -> Iterator[None]:
             usual(message, category, *rest, **more)
         elif speaks and str(message) not in told:
             told.add(str(message))
-            print(f"warning: {message}", file=sys.stderr)
+            _tell(f"warning: {message}")
 
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if speaks else logging.ERROR)
@@ -41,23 +51,27 @@ def _messages() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        options = vars(build_parser().parse_args(argv))
-    except SystemExit as stop:
-        return int(stop.code or 0)
-    options.pop("completion", None)
+    arguments = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any caption can be printed in any locale
     try:
         with _messages():
-            COMMANDS[options.pop("command")](options)
+            for plugin in named_plugins(arguments):
+                load_plugin(plugin)
+            if arguments[:1] == ["train"]:  # their options are among its flags
+                load_installed()
+            options = vars(build_parser().parse_args(arguments))
+            command = COMMANDS[options.pop("command")]
+            command({name: value for name, value in options.items() if name not in ("completion", "plugin")})
+    except SystemExit as stop:
+        return int(stop.code or 0)
     except (Interrupted, KeyboardInterrupt) as stop:
-        print(str(stop) or "Stopped.", file=sys.stderr)
+        _tell(str(stop) or "Stopped.")
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (CaptionError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        _tell(f"error: {error}")
         return 1
     return 0

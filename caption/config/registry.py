@@ -21,7 +21,9 @@ class Part:
     kind: ClassVar[str]  # also the setting that chooses one
     Options: ClassVar[type[Group]] = Group  # its settings; a class that declares none is handed them all
     parts: ClassVar[tuple[str, ...]] = ()  # the kinds of part that it builds
-    ignores: ClassVar[tuple[str, ...]] = ()  # settings of those parts that have no effect under it
+    ignores: ClassVar[
+        tuple[str, ...]
+    ] = ()  # settings, of its group or of those parts, that have no effect under it
 
     @classmethod
     def inner_parts(cls, settings: Any) -> list[type["Part"]]:

@@ -145,7 +145,7 @@ class Settings(
         names = {kind: str(changes.get(kind, getattr(self, kind))) for kind in TABLES}
         names |= {kind: table.spelling(names[kind]) or "" for kind, table in MECHANISMS.items()}
         added = [table.added.get(names[kind]) for kind, table in TABLES.items()]
-        extended = _extended(tuple(part.Options for part in added if part))
+        extended = _extended(tuple(part.Options for part in added if part))  # type: ignore[arg-type]
         known = {
             *extended.names(),
             *(name for part in added_parts().values() for name in part.Options.names()),

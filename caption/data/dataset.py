@@ -1,9 +1,10 @@
 """A data set as every reader returns it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from caption.errors import CaptionError
+from caption.data.splits import by_hash
+from caption.errors import CaptionError, warn
 
 SPLITS = ("train", "val", "test")
 
@@ -16,6 +17,9 @@ class Example:
     path: Path  # need not exist when the data was read without images
     captions: tuple[str, ...]
     image_id: int | str  # the COCO id, else `name`
+    other_id: int | None = field(
+        default=None, compare=False
+    )  # another that results may use: Karpathy's imgid
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,18 @@ class Dataset:
     source: Path  # the caption file (the first, of several), or the folder of a format that has none
     splits: dict[str, tuple[Example, ...]]  # a key for each of SPLITS
     problems: tuple[str, ...] = ()  # what was left out or repaired, with file and line
+    split_by: str = "data"  # or "file name", "unusual column", or "hash" where nothing states a split
 
     @property
     def name(self) -> str:
         """Its caption file with the folder that holds it, wherever that lies."""
         return "/".join(self.source.resolve().parts[-2:])
+
+    def announce_splits(self) -> None:
+        if self.split_by == "hash":
+            warn(
+                f"{self.source} states no splits, so its images were divided 80/10/10 by a hash of their names."
+            )
 
     def split(self, name: str) -> tuple[Example, ...]:
         """The examples of a split that must not be empty."""
@@ -36,6 +47,12 @@ class Dataset:
             present = ", ".join(split for split in SPLITS if self.splits[split])
             raise CaptionError(f"{self.source} has no images in the split {name!r}. It has: {present}.")
         return self.splits[name]
+
+    def hashed(self) -> "Dataset":
+        """Divided by hash, as format 1's runs had data that states its splits only by a name."""
+        every = sorted((one for own in self.splits.values() for one in own), key=lambda one: one.name)
+        divided = {split: tuple(one for one in every if by_hash(one.name) == split) for split in SPLITS}
+        return replace(self, splits=divided, split_by="hash")
 
     def limited(self, limit: int | None) -> "Dataset":
         """The first `limit` images of each split."""

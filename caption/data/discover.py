@@ -5,9 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from caption.data import names, splits
+from caption.data.formats.listing import NoCaptions
 from caption.errors import CaptionError
 
-_TEXT = r"\.(?:csv|tsv|tab|txt|token|json|jsonl|ndjson)"
+_TEXT = r"\.(?:(?:csv|tsv|tab|txt|token|json|jsonl|ndjson)(?:\.gz)?|parquet|xlsx|xlsm|xls|ods)"
+_UNREAD = r"\.(?:arrow|feather|pkl|pickle|xml|ya?ml|numbers|(?:csv|tsv|jsonl?)\.(?:zip|bz2|xz|zst))"
+_SHARD = r"-\d+-of-\d+(?:-[0-9a-f]+)?(?=\.)|(?<=/)\d+(?=\.parquet)"
 _DEPTH = 2
 # The usual names of caption files. The first kind that is present is read.
 _USUAL = (
@@ -16,10 +19,10 @@ _USUAL = (
     r"captions_(?:train|val|test)2014\.json",
     r"flickr8k\.token\.txt|results_\d+\.token",
     rf"captions{_TEXT}",
-    r"metadata\.(?:jsonl|csv)",
+    r"metadata\.(?:jsonl|csv|parquet)",
     r"results\.csv",
 )
-_NOT_CAPTIONS = re.compile(r"regions\.json|(?:readme|licen[cs]e|instances_|person_keypoints_).*")
+_NOT_CAPTIONS = re.compile(r"regions\.json|(?:~\$|readme|licen[cs]e|instances_|person_keypoints_).*")
 
 
 def candidates(files: list[str]) -> list[str]:
@@ -38,21 +41,32 @@ def candidates(files: list[str]) -> list[str]:
 
 def by_usual_name(folder: Path, files: list[str]) -> tuple[list[str], list[str]]:
     """The files to read, and others with a usual name that they outrank."""
-    kinds = [[f for f in files if re.fullmatch(usual, names.base(f), re.IGNORECASE)] for usual in _USUAL]
+    kinds = [
+        [f for f in files if re.fullmatch(rf"(?:{usual})(?:\.gz)?", names.base(f), re.IGNORECASE)]
+        for usual in _USUAL
+    ]
     present = [kind for kind in kinds if kind]
     if not present:
         return [], []
     return _one_data_set(folder, present[0]), [file for kind in present[1:] for file in kind]
 
 
-def by_content(folder: Path, files: list[str], check: Callable[[Path], object]) -> list[str]:
-    """The files that `check` accepts. Where it refuses them all, the likeliest one's error is raised."""
-    readable = []
-    errors = []
+def by_content(
+    folder: Path, files: list[str], check: Callable[[Path], object]
+) -> tuple[list[str], dict[str, str]]:
+    """The files that `check` accepts, and why any that withhold their captions are not among them.
+
+    Where it refuses them all, the likeliest one's error is raised.
+    """
+    readable, withheld = [], {}
+    errors: list[CaptionError] = []
     for file in sorted(files, key=lambda file: "caption" not in file.lower()):
         try:
             check(folder / file)
             readable.append(file)
+        except NoCaptions as error:
+            withheld[file] = ": it lists images without captions."
+            errors.append(error)
         except CaptionError as error:
             # A split's captions must not vanish because their file is damaged and the others are sound.
             if splits.in_path(file) and any(_same_series(file, other) for other in files):
@@ -60,7 +74,21 @@ def by_content(folder: Path, files: list[str], check: Callable[[Path], object]) 
             errors.append(error)
     if errors and not readable:
         raise CaptionError(f"Found no usable caption file in {folder}. {errors[0]}")
-    return _one_data_set(folder, readable)
+    return _one_data_set(folder, readable), withheld
+
+
+def passed_over(files: list[str], chosen: list[str]) -> list[str]:
+    """The files that are named like captions or for a split, and are not read."""
+    unread = [
+        file for file in files if file.count("/") <= _DEPTH and re.search(f"{_UNREAD}$", file, re.IGNORECASE)
+    ]
+    return [
+        file
+        for file in (*candidates(files), *unread)
+        if file not in chosen
+        and (splits.in_path(names.base(file)) or "caption" in names.base(file).lower())
+        and not splits.list_split(names.base(file))
+    ]
 
 
 def _same_series(file: str, other: str) -> bool:
@@ -76,8 +104,9 @@ def _one_data_set(folder: Path, files: list[str]) -> list[str]:
     """Several files are one data set when each belongs to a different split."""
     level = min((file.count("/") for file in files), default=0)
     files = [file for file in files if file.count("/") == level]
-    labels = {splits.in_path(file) for file in files}
-    if len(files) > 1 and (None in labels or len(labels) < len(files)):
+    wholes = {re.sub(_SHARD, "", file) for file in files}  # train-00000-of-00002.parquet is part of one
+    labels = {splits.in_path(file) for file in wholes}
+    if len(wholes) > 1 and (None in labels or len(labels) < len(wholes)):
         raise CaptionError(
             f"{folder} holds several caption files: {', '.join(files[:10])}. Give the path of one of them."
         )

@@ -1,29 +1,22 @@
 """The one image loader, shared by training, captioning and overlays."""
 
+import contextlib
 import functools
 import io
 import os
+import struct
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from caption.base.limits import MAX_PIXELS
 from caption.data import folders, names
 from caption.errors import CaptionError
 
-_UPRIGHT = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _SETUP = threading.Lock()
 
@@ -48,6 +41,8 @@ def load_image(source: str | Path | Image.Image, at_least: int | None = None) ->
             return _normalise(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise CaptionError(f"Cannot read {label}: over {MAX_PIXELS:,} pixels. Scale it down.") from error
+    except MemoryError as error:
+        raise CaptionError(f"Cannot read {label}: memory ran out. Scale it down, or free some.") from error
     except UnidentifiedImageError as error:
         raise CaptionError(f"Cannot read {label}: {_what_it_is(Path(label))}.") from error
     except Exception as error:  # Pillow's decoders raise many types on damaged files
@@ -92,20 +87,14 @@ def _what_it_is(path: Path) -> str:
 def _normalise(image: Image.Image) -> Image.Image:
     _check_size(image)
     image.load()
-    turn = _orientation(image)
+    with contextlib.suppress(
+        SyntaxError, TypeError, ValueError, struct.error
+    ):  # damaged metadata does not spoil the pixels
+        image = ImageOps.exif_transpose(image)
     rgb = _to_rgb(image)
-    if turn is not None:
-        rgb = rgb.transpose(turn)
     # Without the metadata, loading the result again changes nothing.
     rgb.info = {}
     return rgb
-
-
-def _orientation(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # damaged metadata does not spoil the pixels
-        return None
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

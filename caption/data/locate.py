@@ -8,6 +8,7 @@ from pathlib import Path
 from caption.data import folders, names
 
 _DEPTH = 3
+_MOST = 0.95
 
 
 class Locator:
@@ -16,12 +17,31 @@ class Locator:
     def __init__(self, roots: Sequence[Path], wanted: Iterable[str]) -> None:
         self._roots = roots
         self._wanted = wanted
+        self._found: dict[str, dict[str, Path]] = {}  # by the folder that their names give
         self._uses: Counter[str] = Counter()
         self._indexes: dict[Path, dict[str, list[str]]] = {}
 
     def find(self, name: str, folder: str) -> list[Path]:
         """The best matches: none for a missing image, several for an ambiguous name."""
         relative = f"{folder}/{name}" if folder and not name.startswith("/") else name
+        found = self._find(relative)
+        if len(found) == 1:
+            self._found.setdefault(relative.rpartition("/")[0], {})[name] = found[0]
+        return found
+
+    def strays(self) -> list[str]:
+        """Images that were found away from the one folder that holds most of those named like them."""
+        strays = []
+        for written, paths in self._found.items():
+            homes = Counter(path.parent for path in paths.values())
+            direct = [root / written for root in self._roots if root / written in homes]
+            home, count = homes.most_common(1)[0]
+            if direct or count >= _MOST * len(paths):
+                usual = direct[0] if direct else home
+                strays += [f"{name} ({path})" for name, path in paths.items() if path.parent != usual]
+        return strays
+
+    def _find(self, relative: str) -> list[Path]:
         for root in self._roots:
             path = root / relative
             if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an over-long name)

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,9 @@ def read_dataset(
         raise CaptionError(f"--images {images} is not a folder. Give the folder that holds the images.")
     wanted = ColumnNames(image_column, caption_column, split_column)
     if path.is_dir():
-        listing, home = _read_folder(path, images, wanted, encoding), path
+        listing, home = _read_folder(path, images, wanted, encoding, need_images), path
     else:
-        listing, home = read_file(path, wanted, encoding), path.parent
+        listing, home = read_file(path, wanted, encoding, need_images), path.parent
     roots = [images] if images else [home]
     if not images and _TEXT_FOLDER.fullmatch(home.absolute().name):
         roots.append(home.absolute().parent)
@@ -57,9 +58,11 @@ def read_dataset(
         if entry.splits and (paths is None or name in paths):
             file = roots[0].joinpath(entry.folder, name) if paths is None else paths[name]
             image_id = name if entry.image_id is None else entry.image_id
-            examples[entry.splits[0]].append(Example(name, file, tuple(entry.captions), image_id))
+            examples[entry.splits[0]].append(
+                Example(name, file, tuple(entry.captions), image_id, entry.other_id)
+            )
     found = {split: tuple(members) for split, members in examples.items()}
-    return Dataset(listing.format, listing.path, found, tuple(listing.problems))
+    return Dataset(listing.format, listing.path, found, tuple(listing.problems), listing.split_by)
 
 
 def summarise(dataset: Dataset) -> dict[str, Any]:
@@ -68,7 +71,12 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         split: {"images": len(examples), "captions": sum(len(example.captions) for example in examples)}
         for split, examples in dataset.splits.items()
     }
-    return {"format": dataset.format, "splits": sizes, "problems": list(dataset.problems)}
+    return {
+        "format": dataset.format,
+        "splits": sizes,
+        "split_by": dataset.split_by,
+        "problems": list(dataset.problems),
+    }
 
 
 def dump(dataset: Dataset) -> Iterator[dict[str, Any]]:
@@ -78,10 +86,13 @@ def dump(dataset: Dataset) -> Iterator[dict[str, Any]]:
         yield {"image": example.name, "split": split, "captions": list(example.captions)}
 
 
-def _read_folder(folder: Path, images: Path | None, wanted: ColumnNames, encoding: str | None) -> Listing:
+def _read_folder(
+    folder: Path, images: Path | None, wanted: ColumnNames, encoding: str | None, need_images: bool
+) -> Listing:
     files = list(folders.walk(folder, 3))
     candidates = discover.candidates(files)
     chosen, outranked = discover.by_usual_name(folder, candidates)
+    refused: dict[str, str] = {}
     if not chosen:
         files = list(folders.walk(folder)) if any(file.count("/") == 3 for file in files) else files
         pairs = sidecars.pair(files, list(folders.walk(images)) if images else files)
@@ -89,17 +100,21 @@ def _read_folder(folder: Path, images: Path | None, wanted: ColumnNames, encodin
         if paired and (2 * paired >= len(pairs) or not candidates):
             listing = sidecars.read(folder, files, pairs, encoding)
             if listing.entries:
+                wanted.name_unused(folder)
                 return listing
-        chosen = discover.by_content(folder, candidates, lambda file: read_file(file, wanted, encoding))
+        chosen, refused = discover.by_content(
+            folder, candidates, lambda file: read_file(file, wanted, encoding)
+        )
     if not chosen:
         raise CaptionError(
-            f"Found no captions in {folder}. Give the caption file (CSV, TSV, JSON, JSON Lines or a token "
-            "file) as the data and this folder as --images, or put a .txt file beside each image."
+            f"Found no captions in {folder}. Give the caption file (CSV, TSV, JSON, Parquet, a spreadsheet "
+            "or a token file) as the data and this folder as --images, or put a .txt file beside each image."
         )
-    listing = _merge({file: read_file(folder / file, wanted, encoding) for file in chosen})
-    listing.problems += [
-        f"{folder / file} is not read; give its path to read it instead." for file in outranked
-    ]
+    listing = _merge({file: read_file(folder / file, wanted, encoding, need_images) for file in chosen})
+    for file in dict.fromkeys([*outranked, *refused, *discover.passed_over(files, chosen)]):
+        listing.problems.append(
+            f"{folder / file} is not read{refused.get(file, '; give its path to read it instead.')}"
+        )
     return listing
 
 
@@ -111,22 +126,19 @@ def _merge(parts: dict[str, Listing]) -> Listing:
     # Where names repeat across folders, train/1.jpg and test/1.jpg are different images.
     uses = Counter(name for part in parts.values() for name in part.entries)
     clash = len(set(homes.values())) > 1 and any(count > 1 for count in uses.values())
+    files = {name: entry.file for part in parts.values() for name, entry in part.entries.items()}
+
+    def placed(home: str, name: str, entry: Entry) -> str:
+        if entry.file is not None:  # it came inside its file, and its name may be another picture's too
+            return name if files[name] == entry.file else f"{entry.file.name}/{name}"
+        if clash and home:
+            return f"{home}/{name}"
+        if not entry.folder and not _TEXT_FOLDER.fullmatch(home):
+            entry.folder = home
+        return name
+
     for file, part in parts.items():
-        merged.problems += part.problems
-        split = splits.in_path(file) if len(parts) > 1 else None
-        home = homes[file]
-        for name, entry in part.entries.items():
-            if not entry.splits:
-                entry.assign(split)
-            if clash and home:
-                name = f"{home}/{name}"
-            elif not entry.folder and not _TEXT_FOLDER.fullmatch(home):
-                entry.folder = home
-            kept = merged.entries.setdefault(name, entry)
-            if kept is not entry:
-                kept.captions += entry.captions
-                for other in entry.splits:
-                    kept.assign(other)
+        merged.absorb(part, splits.in_path(file) if len(parts) > 1 else None, partial(placed, homes[file]))
     return merged
 
 
@@ -153,8 +165,14 @@ def _assign_splits(listing: Listing, places: list[Path]) -> None:
             for name in members:
                 entries[name].assign(split)
         if not lists:
+            named = splits.in_path(listing.path.name) if listing.path.is_file() else None
+            listing.split_by = "file name" if named else "hash"
+            if named:
+                listing.problems.append(
+                    f"{listing.path}: by the file's name, all its images are in {named!r}."
+                )
             for name, entry in entries.items():
-                entry.assign(splits.by_hash(name))
+                entry.assign(named or splits.by_hash(name))
     note("left out (in no split)", [name for name, entry in entries.items() if not entry.splits])
 
     # Names that differ only in case can be one file, which must not be both trained on and scored.
@@ -172,7 +190,11 @@ def _assign_splits(listing: Listing, places: list[Path]) -> None:
 
 def _locate(listing: Listing, roots: list[Path]) -> dict[str, Path]:
     locator = Locator(roots, listing.entries)
-    matches = {name: locator.find(name, e.folder) for name, e in sorted(listing.entries.items()) if e.splits}
+    matches = {
+        name: [entry.file] if entry.file else locator.find(name, entry.folder)
+        for name, entry in sorted(listing.entries.items())
+        if entry.splits
+    }
     paths = {name: found[0] for name, found in matches.items() if len(found) == 1}
     missing = [name for name, found in matches.items() if not found]
     doubles = [f"{name} ({found[0]} or {found[1]})" for name, found in matches.items() if len(found) > 1]
@@ -186,6 +208,10 @@ def _locate(listing: Listing, roots: list[Path]) -> dict[str, Path]:
         listing.problems.append(f"{listing.path}: {counted(f'left out (not found in {roots[0]})', missing)}")
     if doubles:
         listing.problems.append(f"{listing.path}: {counted('left out (several files match)', doubles)}")
+    if strays := locator.strays():
+        listing.problems.append(
+            f"{listing.path}: {counted('not with the others, so a namesake is used', strays)}"
+        )
     uses = Counter(map(str, paths.values()))
     if shared := [name for name, path in paths.items() if uses[str(path)] > 1]:
         what = "whose file is listed under another name too, perhaps in another split"

@@ -23,6 +23,12 @@ def named(label: str) -> str | None:
     return _ALIASES.get(unicodedata.normalize("NFKC", label).strip().lower().rstrip("0123456789_."))
 
 
+def are_labels(values: Iterable[object]) -> bool:
+    """Whether a column under any name holds the names of splits, and nothing else."""
+    labels = {str(value).strip() for value in values if value is not None} - {""}
+    return bool(labels) and all(map(named, labels))
+
+
 def in_path(path: str) -> str | None:
     """The split that a path such as `test/metadata.csv` or `captions_val2017.json` mentions."""
     mentioned = (named(word) for word in reversed(re.findall("[A-Za-z]+", path)))

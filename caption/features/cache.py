@@ -7,7 +7,6 @@ record, so a killed writer loses one batch at most. A later record of a digest r
 
 import contextlib
 import hashlib
-import os
 import shutil
 import sqlite3
 import struct
@@ -17,15 +16,10 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
-from platformdirs import user_cache_path
 
 from caption.errors import CaptionError
 
 RECORD = struct.Struct("<16sI")
-
-
-def cache_root(folder: str | Path | None = None) -> Path:
-    return Path(folder or os.environ.get("CAPTION_CACHE") or user_cache_path("caption")).expanduser()
 
 
 def digests(paths: Sequence[Path], root: Path) -> list[bytes]:

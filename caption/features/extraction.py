@@ -14,10 +14,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from caption.base import ranks
+from caption.base.cache import cache_root
 from caption.base.prefetch import prefetch
 from caption.errors import warn
-from caption.features.cache import FeatureCache, cache_root, digests
-from caption.model.encoders.encoder import Encoder
+from caption.features.cache import FeatureCache, digests
+from caption.features.encoder import Encoder
 
 log = logging.getLogger(__name__)
 THREADS = min(8, os.cpu_count() or 1)

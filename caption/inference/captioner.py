@@ -19,6 +19,7 @@ from caption.config.plugins import plugin_name
 from caption.config.registry import DECODERS, added_parts, build, decoding_parts
 from caption.config.settings import SearchSettings, Settings
 from caption.errors import CaptionError, warn
+from caption.features.encoder import Encoder
 from caption.inference.checkpoint import write_checkpoint
 from caption.inference.description import Description
 from caption.inference.loading import Source, prepared, several
@@ -28,7 +29,6 @@ from caption.model.annotations import Annotations
 from caption.model.attention.estimator import Estimator
 from caption.model.batches import make_batch, sampling_chance
 from caption.model.decoders.base import Decoder
-from caption.model.encoders.encoder import Encoder
 from caption.model.following import follow
 from caption.model.hypothesis import Hypothesis
 from caption.model.kernels import PLAIN, Ops, TunedOps

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from caption.base.atomic import write_bytes
+from caption.base.atomic import newest, write_bytes
 from caption.base.textfile import parse_json
 from caption.errors import CaptionError
 
@@ -50,7 +50,7 @@ def write_checkpoint(path: Path, facts: dict[str, Any], tensors: dict[str, Tenso
 
 def read_checkpoint(path: Path) -> Checkpoint:
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(newest(path), "pt") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError, ValueError) as error:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caption.base.maps import Maps
+from caption.errors import CaptionError
+from caption.render.looks import Look
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -11,12 +13,19 @@ class Description(Maps):
     log_prob: float = 0.0  # of the words and the end token, given where the model looked
     alternatives: tuple["Description", ...] = ()  # the rest of the n best
 
-    def save(self, path: str | Path) -> None:
-        """The overlay as .png, .pdf or .svg, or the animation as .gif."""
+    def save(self, path: str | Path, *, style: str | None = None, show: str | None = None) -> None:
+        """The overlay as .png, .pdf or .svg, or the animation as .gif.
+
+        `style` is "heat", "glow" or "outline". `show` is "prior" or "posterior"; by default the
+        posterior is drawn where there is one.
+        """
         from caption.render.animation import save_gif
         from caption.render.overlay import save_overlay
 
-        (save_gif if Path(path).suffix.lower() == ".gif" else save_overlay)(self, Path(path))
+        path = Path(path)
+        if isinstance(self.image, Path) and path.exists() and path.samefile(self.image):
+            raise CaptionError(f"{path} is the photograph itself. Save its overlay under another name.")
+        (save_gif if path.suffix.lower() == ".gif" else save_overlay)(self, path, Look.of(style, show))
 
     def _repr_png_(self) -> bytes:
         from caption.render.overlay import overlay_png

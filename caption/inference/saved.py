@@ -13,12 +13,12 @@ from caption.config.options import flag
 from caption.config.registry import DECODERS, MECHANISMS, TABLES
 from caption.config.settings import Settings, settings_from
 from caption.errors import CaptionError, warn
+from caption.features.encoder import Encoder
 from caption.inference.captioner import Captioner
 from caption.inference.checkpoint import Checkpoint, damaged, read_checkpoint
 from caption.inference.origin import Origin
 from caption.model.devices import pick_device
 from caption.model.encoders.backbones import OWN
-from caption.model.encoders.encoder import Encoder
 from caption.text.vocabulary import Vocabulary
 
 BUNDLED = Path(__file__).parents[1] / "bundled"

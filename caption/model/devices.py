@@ -47,5 +47,6 @@ def uses_bfloat16(device: torch.device, precision: str) -> bool:
 
 def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager:
     if uses_bfloat16(device, precision):
-        return torch.autocast(device.type, torch.bfloat16)
+        # A weight cast in a pass without gradients would be reused, and get none: pytorch/pytorch#112583.
+        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
     return contextlib.nullcontext()

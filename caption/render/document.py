@@ -5,8 +5,9 @@ from pathlib import Path
 import jinja2
 
 from caption.errors import CaptionError
-from caption.render import frames
+from caption.render import frames, paints
 from caption.render.curves import colour
+from caption.render.looks import USUAL, Look
 from caption.render.spool import write_pieces
 
 
@@ -18,7 +19,7 @@ def html_path(path: Path | str) -> Path:
     return path
 
 
-def write_document(path: Path, template: str, **values: object) -> None:
+def write_document(path: Path, template: str, look: Look = USUAL, **values: object) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("caption.render"),
         autoescape=True,
@@ -26,5 +27,7 @@ def write_document(path: Path, template: str, **values: object) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    paint = {"shade": frames.SHADE, "glow": frames.GLOW, "mark": frames.MARK, "path": frames.PATH}
+    style = paints.paint(look.style)
+    paint = vars(style) | {"inks": style.inks.ravel().tolist(), "faint": paints.FAINT, "full": frames.FULL}
+    paint |= {"mark": paints.MARK, "path": paints.PATH}
     write_pieces(path, environment.get_template(template).generate(paint=paint, colour=colour, **values))

@@ -3,6 +3,7 @@
 import io
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from caption.base import atomic
@@ -20,7 +21,10 @@ def figure_format(path: Path) -> str:
 
 def figure_bytes(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=kind, dpi=figure.dpi, facecolor="white", metadata=_UNDATED[kind])
+    with rc_context(
+        {"pdf.fonttype": 42, "svg.fonttype": "none"}
+    ):  # TrueType, as publishers ask; text as text
+        figure.savefig(buffer, format=kind, dpi=figure.dpi, facecolor="white", metadata=_UNDATED[kind])
     return buffer.getvalue()
 
 

@@ -10,29 +10,40 @@ from matplotlib import font_manager, ft2font
 from caption.errors import warn
 
 DEFAULT = Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf"
-_STYLED = ("bold", "italic", "oblique", "light", "thin", "black", "mono", "condensed", "serif")
+_STYLED = ("bold", "italic", "oblique", "light", "thin", "black", "mono", "condensed", "serif", "looped")
 _CJK = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "IDEOGRAPHIC", "FULLWIDTH")
 
 
-def lettering(text: str) -> tuple[str, Path]:
-    """`text` on one line as it can be drawn, and the font file to draw it with.
+def fonts_for(text: str) -> tuple[str, list[Path]]:
+    """`text` on one line as it can be drawn, and the font files that cover it between them.
 
-    Characters that the best installed font lacks become "?", with a warning that says what to install.
+    Characters that no installed font has become "?", with a warning that says what to install.
     """
     text = "".join(" " if unicodedata.category(c) in ("Cc", "Zl", "Zp", "Zs") else c for c in text)
     text = unicodedata.normalize("NFC", text)
-    wanted = {c for c in text if unicodedata.category(c) != "Cf"}
-    font, missing = DEFAULT, _lacking(DEFAULT, wanted)
-    for candidate in _installed() if missing else ():
-        lacking = _lacking(candidate, wanted)
-        if len(lacking) < len(missing):
-            font, missing = candidate, lacking
-        if not missing:
+    fonts, missing = [DEFAULT], _lacking(DEFAULT, {c for c in text if unicodedata.category(c) != "Cf"})
+    while missing:
+        best = min(_installed(), key=lambda font: len(_lacking(font, missing)), default=DEFAULT)
+        if _lacking(best, missing) == missing:
+            warn(_advice(min(missing)))
             break
-    if missing:
-        warn(_advice(min(missing)))
-    absent = _lacking(font, set(text))
-    return "".join(("?" if c in missing else "") if c in absent else c for c in text), font
+        fonts, missing = [*fonts, best], _lacking(best, missing)
+    absent = set.intersection(*(_lacking(font, set(text)) for font in fonts))
+    return "".join(("?" if c in missing else "") if c in absent else c for c in text), fonts
+
+
+def lettering(text: str) -> tuple[str, Path]:
+    """The same with the one font that has most of its glyphs, for a single word."""
+    text, fonts = fonts_for(text)
+    return text, min(fonts, key=lambda font: len(_lacking(font, set(text))))
+
+
+@functools.cache
+def family(font: Path) -> str:
+    """The name by which Matplotlib finds a font. Given several names, it takes each glyph from the first."""
+    if font != DEFAULT:
+        font_manager.fontManager.addfont(font)
+    return ft2font.FT2Font(str(font)).family_name
 
 
 def width_in_letters(text: str) -> int:

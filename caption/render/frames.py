@@ -1,16 +1,17 @@
 """One word's attention painted on the photograph. The gallery's script paints the same picture."""
 
+import math
+
 import numpy as np
 from PIL import Image, ImageDraw
 
 from caption.base.maps import WHOLE, Box, Maps
 from caption.data.images import load_image
-from caption.errors import CaptionError
+from caption.errors import CaptionError, warn
+from caption.render.looks import USUAL, Look
+from caption.render.paints import MARK, PATH, paint
 
-SHADE = 0.3  # the brightness left where there is no attention
-GLOW = 0.2  # the white added at the peak, so that attention shows on a black ground too
-MARK = (255, 214, 10)
-PATH = (80, 220, 255)
+FULL = 12  # a weight this many times the uniform one gets all the light
 
 
 def photograph(maps: Maps, side: int, enlarge: bool = True) -> Image.Image:
@@ -24,53 +25,71 @@ def photograph(maps: Maps, side: int, enlarge: bool = True) -> Image.Image:
 
 
 def check(maps: Maps) -> None:
-    """Refuse maps that do not pair each word with a grid."""
-    arrays = {"attention": maps.attention, "used": maps.used, "boxes": maps.boxes}
-    for name, array in arrays.items():
-        if array is not None and maps.words and (array.ndim != 3 or len(array) != len(maps.words)):
+    """Refuse maps that do not pair each word with a map."""
+    rank = 3 if maps.locations is None else 2
+    ranks = {"attention": rank, "used": rank, "posterior": rank, "boxes": 3}
+    for name, wanted in ranks.items():
+        array = getattr(maps, name)
+        if array is not None and maps.words and (array.ndim != wanted or len(array) != len(maps.words)):
             raise CaptionError(
                 f"Cannot draw {len(maps.words)} words from `{name}` of shape {array.shape}. "
-                "Give an array of three dimensions with one entry per word."
+                f"Give an array of {wanted} dimensions with one entry per word."
             )
 
 
-def note(maps: Maps) -> str:
-    """How attention was decoded, and whether the caption is whole."""
+def shows_posterior(maps: Maps, look: Look) -> bool:
+    if look.show == "posterior" and maps.posterior is None:
+        warn("No effect from --show posterior on a model without one: its prior is drawn.")
+    return maps.posterior is not None and look.show != "prior"
+
+
+def note(maps: Maps, look: Look = USUAL) -> str:
+    """Which map is drawn, how attention was decoded, and whether the caption is whole."""
     kind = "glimpses" if maps.boxes is not None else "hard attention" if maps.hard else "attention"
+    which = "posterior (given the word)" if shows_posterior(maps, look) else "prior (before the word)"
     ending = "; cut off at the length limit" if maps.cut_off else ""
-    return f"{kind} decoded by {maps.mode}{ending}"
+    return f"{which}; {kind} decoded by {maps.mode}{ending}"
 
 
-def relative_weights(maps: Maps) -> np.ndarray:
-    """[T, R, C] each word's weights as fractions of its own peak."""
-    weights = np.nan_to_num(np.asarray(maps.attention, np.float32), nan=0, posinf=0).clip(min=0)
-    return weights / np.maximum(weights.max(axis=(1, 2), keepdims=True), 1e-30)
+def lights(maps: Maps, look: Look = USUAL) -> np.ndarray:
+    """[T, L] from 0 to 1, on one scale for all words and models: a uniform map has no light at all.
+
+    Scaling each word to its own peak would make the most diffuse map the brightest.
+    """
+    shown = maps.posterior if shows_posterior(maps, look) else maps.attention
+    weights = (
+        np.nan_to_num(np.asarray(shown, np.float32), nan=0, posinf=0).clip(min=0).reshape(len(maps.words), -1)
+    )
+    locations = weights.shape[1]
+    times = locations * weights / np.maximum(weights.sum(1, keepdims=True), 1e-30)
+    return (np.log(np.maximum(times, 1)) / math.log(max(2, min(FULL, locations)))).clip(max=1)
 
 
-def word_boxes(maps: Maps) -> np.ndarray | None:
-    """[T, boxes, 4] each word's chosen cell or glimpse, in the view; None where attention is an average."""
+def word_boxes(maps: Maps, look: Look = USUAL) -> np.ndarray | None:
+    """[T, boxes, 4] each word's chosen location or glimpse, in the view; None where a map is drawn."""
     if maps.boxes is not None:
         boxes = np.nan_to_num(np.asarray(maps.boxes, np.float64))
         return boxes.clip(-4, 5)
-    if not maps.hard:
+    if not maps.hard or look.show:
         return None
-    _, rows, columns = maps.used.shape
-    row, column = np.divmod(maps.used.reshape(-1, rows * columns).argmax(axis=1), columns)
-    return (np.stack([column, row, column + 1, row + 1], axis=1) / [columns, rows, columns, rows])[:, None]
+    return maps.layout.boxes[maps.used.reshape(len(maps.words), -1).argmax(axis=1), None]
 
 
-def frames(maps: Maps, photo: Image.Image) -> list[Image.Image]:
+def frames(maps: Maps, photo: Image.Image, look: Look = USUAL) -> list[Image.Image]:
     """`photo` once per word, lit where that word looked."""
     check(maps)
     if not maps.words:
         return []
-    view = _pixels(maps.view, (0, 0, *photo.size))
-    boxes = word_boxes(maps)
-    if boxes is None:
-        result = [_lit(photo, _smooth(grid, view), view) for grid in relative_weights(maps)]
+    view, layout = _pixels(maps.view, (0, 0, *photo.size)), maps.layout
+    boxes = word_boxes(maps, look)
+    if boxes is not None:
+        lit = (_stepped(own, np.linspace(1, 0, len(own), endpoint=False), view) for own in boxes)
+    elif layout.grid:
+        lit = (_smooth(own, view) for own in layout.shaped(lights(maps, look)))
     else:
-        result = [_lit(photo, _stepped(own, view), view) for own in boxes]
+        lit = (_stepped(layout.boxes, own, view) for own in lights(maps, look))
     line = max(1, round(max(photo.size) / 160))
+    result = [paint(look.style).on(photo, _placed(light, view, photo), line) for light in lit]
     for word, frame in enumerate(result):
         draw = ImageDraw.Draw(frame)
         if tuple(maps.view) != WHOLE:
@@ -103,20 +122,19 @@ def _smooth(grid: np.ndarray, view: Pixels) -> np.ndarray:
     return np.asarray(Image.fromarray(grid).resize(size, Image.Resampling.BICUBIC)).clip(0, 1)
 
 
-def _stepped(boxes: np.ndarray, view: Pixels) -> np.ndarray:
+def _stepped(boxes: np.ndarray, levels: np.ndarray, view: Pixels) -> np.ndarray:
     width, height = view[2] - view[0], view[3] - view[1]
     light = np.zeros((height, width), np.float32)
-    for box in boxes:
+    for level, box in sorted(zip(levels, boxes, strict=True), key=lambda pair: pair[0]):
         left, top, right, bottom = (max(0, edge) for edge in _pixels(box, (0, 0, width, height)))
-        light[top:bottom, left:right] += 1 / len(boxes)
-    return light.clip(0, 1)
+        light[top:bottom, left:right] = level
+    return light
 
 
-def _lit(photo: Image.Image, light: np.ndarray, view: Pixels) -> Image.Image:
-    mask = Image.new("L", photo.size)
-    mask.paste(Image.fromarray((light * 255).round().astype(np.uint8)), view[:2])
-    bright = photo.point([round(v + GLOW * (255 - v)) for v in range(256)] * 3)
-    return Image.composite(bright, photo.point([round(v * SHADE) for v in range(256)] * 3), mask)
+def _placed(light: np.ndarray, view: Pixels, photo: Image.Image) -> np.ndarray:
+    whole = Image.new("L", photo.size)
+    whole.paste(Image.fromarray((light * 255).round().astype(np.uint8)), view[:2])
+    return np.asarray(whole)
 
 
 def _draw_path(draw: ImageDraw.ImageDraw, boxes: list[Pixels], line: int) -> None:

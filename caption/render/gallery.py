@@ -12,7 +12,8 @@ import numpy as np
 from PIL import Image, features
 
 from caption.base.maps import Maps
-from caption.render.frames import check, note, photograph, relative_weights, word_boxes
+from caption.render.frames import check, lights, note, photograph, word_boxes
+from caption.render.looks import USUAL, Look
 from caption.render.records import Entry, GalleryItem
 
 PAGE_BYTES = 13_500_000  # what a gallery's data aims to stay within
@@ -21,9 +22,9 @@ SMALLEST, LARGEST = 96, 512  # a photograph's longer side
 _BYTES_PER_PIXEL = 0.11  # as text, for a typical photograph, over the square of its longer side
 
 
-def gallery_lines(items: Sequence[GalleryItem]) -> Iterator[str]:
+def gallery_lines(items: Sequence[GalleryItem], look: Look = USUAL) -> Iterator[str]:
     """Each item's line. The photographs share what the captions and maps leave of `PAGE_BYTES`."""
-    records = [item_record(item) for item in items]
+    records = [item_record(item, look) for item in items]
     left = PAGE_BYTES - sum(len(json_line(record)) for record in records)
     for index, (item, record) in enumerate(zip(items, records, strict=True)):
         photo = thumbnail(item.entries[0].maps, left // (len(items) - index))
@@ -31,11 +32,11 @@ def gallery_lines(items: Sequence[GalleryItem]) -> Iterator[str]:
         yield json_line(record | {"photo": photo})
 
 
-def item_record(item: GalleryItem) -> dict[str, Any]:
+def item_record(item: GalleryItem, look: Look = USUAL) -> dict[str, Any]:
     return {
         "name": item.name,
         "references": list(item.references),
-        "entries": [_entry_record(entry) for entry in item.entries],
+        "entries": [_entry_record(entry, look) for entry in item.entries],
         "disagreement": round(disagreement([entry.maps.words for entry in item.entries]), 3),
     }
 
@@ -70,7 +71,7 @@ def _data_url(photo: Image.Image, quality: int) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _entry_record(entry: Entry) -> dict[str, Any]:
+def _entry_record(entry: Entry, look: Look) -> dict[str, Any]:
     maps = entry.maps
     check(maps)
     scored = entry.cider is not None and math.isfinite(entry.cider)
@@ -78,13 +79,17 @@ def _entry_record(entry: Entry) -> dict[str, Any]:
         "text": maps.text,
         "words": list(maps.words),
         "view": [round(float(edge), 4) for edge in maps.view],
-        "note": note(maps),
+        "note": note(maps, look),
         "cider": round(float(entry.cider or 0), 2) if scored else None,
     }
     if not maps.words:
         return record
-    boxes = word_boxes(maps)
+    boxes = word_boxes(maps, look)
     if boxes is not None:
         return record | {"boxes": boxes.round(4).tolist(), "path": maps.boxes is not None}
-    levels = (relative_weights(maps) * 255).round().astype(np.uint8)
-    return record | {"grid": levels.shape[1:], "weights": base64.b64encode(levels.tobytes()).decode()}
+    levels = (lights(maps, look) * 255).round().astype(np.uint8)
+    layout = maps.layout
+    where = (
+        {"grid": layout.grid} if layout.grid else {"locations": layout.boxes.astype(float).round(4).tolist()}
+    )
+    return record | where | {"weights": base64.b64encode(levels.tobytes()).decode()}

@@ -12,34 +12,38 @@ from PIL import Image
 
 from caption.base.maps import Maps
 from caption.render.figures import figure_bytes, save_figure
-from caption.render.fonts import lettering, width_in_letters
-from caption.render.frames import frames, note, photograph
+from caption.render.fonts import family, fonts_for, width_in_letters
+from caption.render.frames import FULL, frames, note, photograph, word_boxes
+from caption.render.looks import USUAL, Look
+from caption.render.paints import paint
 
 DPI = 130
 PANEL = 2.2  # a panel's longer side
 WIDEST = 22.0  # panels shrink so that a row is no wider
 MARGIN, GAP, LABEL, LINE = 0.15, 0.08, 0.3, 0.26
 LETTER = 0.62 / 72  # a letter's width, per point of font size
+QUIET, SCALE = "#5b6470", 1.3  # the colour of small print, and the length of the colour scale
 TITLE_SIZE, TITLE_LINES = 13, 4
 
 
-def overlay_figure(maps: Maps) -> Figure:
+def overlay_figure(maps: Maps, look: Look = USUAL) -> Figure:
     """The caption, then the plain photograph and a panel per word."""
     count = len(maps.words) + 1
     rows = math.ceil(count / max(5, math.ceil(math.sqrt(count))))
     columns = math.ceil(count / rows)
     side = min(PANEL, WIDEST / columns)
     photo = photograph(maps, round(side * DPI * (1.5 if count <= 50 else 1)))
-    panels = [photo, *frames(maps, photo)]
+    panels = [photo, *frames(maps, photo, look)]
 
     wide, high = (side * length / max(photo.size) for length in photo.size)
     shrink = max(side / PANEL, 0.5)
     cell_wide, cell_high = max(wide, side / 2) + GAP, high + LABEL * shrink + GAP
     width = max(columns * cell_wide - GAP, 4.5) + 2 * MARGIN
-    title, font = lettering(maps.text if maps.words else "(empty caption)")
+    title, font = fonts_for(maps.text if maps.words else "(empty caption)")
     lines = _wrap(title, int((width - 2 * MARGIN) / (LETTER * TITLE_SIZE)))
     top = MARGIN + LINE * (len(lines) + 1) - GAP
-    height = top + rows * cell_high + MARGIN - GAP
+    scaled = maps.words and look.style != "outline" and word_boxes(maps, look) is None
+    height = top + rows * cell_high + MARGIN - GAP + LINE * bool(scaled)
 
     figure = Figure(figsize=(width, height), dpi=DPI, facecolor="white")
     figure.set_layout_engine("none")
@@ -47,7 +51,9 @@ def overlay_figure(maps: Maps) -> Figure:
     axes.set_axis_off()
     for index, line in enumerate(lines):
         _write(axes, MARGIN, MARGIN + LINE * (index + 0.6), line, font, TITLE_SIZE)
-    _write(axes, MARGIN, MARGIN + LINE * (len(lines) + 0.45), *lettering(note(maps)), 9, "#5b6470")
+    remark, font = fonts_for(f"{_shorten(maps.model, 30)}: " * bool(maps.model) + note(maps, look))
+    size = min(9.0, (width - 2 * MARGIN) / (0.85 * LETTER * width_in_letters(remark)))
+    _write(axes, MARGIN, MARGIN + LINE * (len(lines) + 0.45), remark, font, size, QUIET)
     for index, (panel, word) in enumerate(zip(panels, ["", *maps.words], strict=True)):
         x = MARGIN + index % columns * cell_wide
         y = top + index // columns * cell_high + LABEL * shrink
@@ -55,29 +61,47 @@ def overlay_figure(maps: Maps) -> Figure:
             np.asarray(panel), extent=(x, x + wide, y + high, y), origin="upper", interpolation="lanczos"
         )
         if word:
-            label, font = lettering(word)
+            label, font = fonts_for(word)
             room = (cell_wide - GAP) / LETTER
             size = max(5.0, min(12 * shrink, room / max(1, width_in_letters(label))))
             _write(axes, x, y - 0.07 * shrink, _shorten(label, round(room / size)), font, size)
+    if scaled:
+        _scale(axes, MARGIN, height - MARGIN, look, min(FULL, maps.attention[0].size))
     axes.set(xlim=(0, width), ylim=(height, 0), aspect="auto")
     return figure
 
 
-def save_overlay(maps: Maps, path: Path | str) -> None:
+def save_overlay(maps: Maps, path: Path | str, look: Look = USUAL) -> None:
     """Write the figure as PNG, PDF or SVG, by the suffix of `path`."""
-    save_figure(overlay_figure(maps), Path(path))
+    save_figure(overlay_figure(maps, look), Path(path))
 
 
-def overlay_png(maps: Maps) -> bytes:
-    return figure_bytes(overlay_figure(maps), "png")
+def overlay_png(maps: Maps, look: Look = USUAL) -> bytes:
+    return figure_bytes(overlay_figure(maps, look), "png")
 
 
-def overlay_image(maps: Maps) -> Image.Image:
-    return Image.open(io.BytesIO(overlay_png(maps))).convert("RGB")
+def overlay_image(maps: Maps, look: Look = USUAL) -> Image.Image:
+    return Image.open(io.BytesIO(overlay_png(maps, look))).convert("RGB")
 
 
-def _write(axes: Axes, x: float, y: float, text: str, font: Path, size: float, colour: str = "#111") -> None:
-    properties = FontProperties(fname=font, size=size)
+def _scale(axes: Axes, x: float, y: float, look: Look, full: int) -> None:
+    ramp = np.arange(256, dtype=np.uint8)[None]
+    bar = paint(look.style).on(Image.new("RGB", (256, 1), "grey"), ramp, 1)
+    axes.imshow(np.asarray(bar), extent=(x, x + SCALE, y, y - 0.09), interpolation="bilinear")
+    _write(
+        axes,
+        x + SCALE + GAP,
+        y,
+        *fonts_for(f"1 to {full} times the uniform weight, on a log scale"),
+        8,
+        QUIET,
+    )
+
+
+def _write(
+    axes: Axes, x: float, y: float, text: str, fonts: list[Path], size: float, colour: str = "#111"
+) -> None:
+    properties = FontProperties(family=[*map(family, fonts), "sans-serif"], size=size)
     axes.text(x, y, text, fontproperties=properties, color=colour, parse_math=False, usetex=False)
 
 

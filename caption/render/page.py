@@ -6,6 +6,7 @@ from typing import Self
 from caption.base.maps import Maps
 from caption.render.document import html_path, write_document
 from caption.render.gallery import PAGE_BYTES, item_record, json_line, thumbnail
+from caption.render.looks import USUAL, Look
 from caption.render.records import Entry, GalleryItem
 from caption.render.spool import Spool
 
@@ -18,8 +19,11 @@ class PageWriter:
     `expected` is about how many photographs will come: the more there are, the smaller each is kept.
     """
 
-    def __init__(self, path: Path | str, title: str = "Captions", expected: int | None = None) -> None:
+    def __init__(
+        self, path: Path | str, title: str = "Captions", expected: int | None = None, look: Look = USUAL
+    ) -> None:
         self._path, self._title = html_path(path), title
+        self._look, self._model = look, ""
         self._budget = PAGE_BYTES // (expected or _USUAL_COUNT)
         self._spool = Spool(self._path)
         self._count = 0
@@ -28,7 +32,8 @@ class PageWriter:
         """Add a photograph, shown under `name` or else its file's name."""
         if name is None:
             name = Path(maps.image).name if isinstance(maps.image, Path | str) else f"image {self._count + 1}"
-        record = item_record(GalleryItem(name, (), [Entry(maps)]))
+        record = item_record(GalleryItem(name, (), [Entry(maps)]), self._look)
+        self._model = maps.model
         self._spool.write(json_line(record | {"photo": thumbnail(maps, self._budget)}))
         self._count += 1
 
@@ -39,6 +44,7 @@ class PageWriter:
         try:
             if failure is None:
                 lines = self._spool.lines()
-                write_document(self._path, "page.html", title=self._title, models=[], lines=lines)
+                title = f"{self._title} by {self._model}" if self._model else self._title
+                write_document(self._path, "page.html", self._look, title=title, models=[], lines=lines)
         finally:
             self._spool.close()

@@ -22,7 +22,7 @@ class Group:
     """Runs that differ only in seed.
 
     `attention` holds `entropy` and `movement` and, where regions are known, `words` (how many were judged)
-    and the fractions `mass`, `peak`, `uniform_mass`, `uniform_peak`, `centre_mass` and `centre_peak`.
+    and the measures that scoring/grounding.py names.
     """
 
     name: str
@@ -35,6 +35,10 @@ class Group:
     attention: Mapping[str, float] | None = None
     seconds: float | None = None  # of training, per run
     histories: Sequence[Sequence[Mapping[str, Any]]] = ()  # per run, a record per epoch
+    intervals: Mapping[str, tuple[float, float, float]] = field(default_factory=dict)  # of `attention`
+    controls: Mapping[str, tuple[float, float, float, float]] = field(default_factory=dict)  # gain over each
+    categories: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    seen: int = 0  # of the scored images, those that it was trained on
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Difference:
     a: str
     b: str
     metrics: Mapping[str, tuple[float, float, float, float]]  # difference, low, high, p
+    attention: Mapping[str, tuple[float, float, float, float]] = field(default_factory=dict)  # the same
 
 
 @dataclass(frozen=True)

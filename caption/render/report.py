@@ -6,34 +6,40 @@ from pathlib import Path
 
 from caption.base import atomic
 from caption.errors import CaptionError
-from caption.render import curves, summary, tables
+from caption.render import curves, grounding, summary, tables
 from caption.render.document import html_path, write_document
 from caption.render.figures import figure_bytes
 from caption.render.gallery import gallery_lines
+from caption.render.looks import USUAL, Look
 from caption.render.records import SIGNIFICANCE, Group, Report
 
+TABLES = (".md", ".tex", ".csv")
 
-def save_report(report: Report, path: Path | str) -> list[Path]:
+
+def save_report(report: Report, path: Path | str, look: Look = USUAL) -> list[Path]:
     """Write the page, and beside it the table as .md, .tex and .csv. Returns the four paths."""
     path = html_path(path)
     _check(report)
     write_document(
         path,
         "report.html",
+        look,
+        grounding=grounding,
         title=report.title,
         report=report,
         models=[group.name for group in report.groups],
         summary=summary,
         significance=SIGNIFICANCE,
         charts=_charts(report.groups),
-        lines=gallery_lines(report.gallery),
+        lines=gallery_lines(report.gallery, look),
     )
     reading = summary.reading_table(report)
-    texts = {
-        path.with_suffix(".md"): tables.markdown_table(*reading),
-        path.with_suffix(".tex"): tables.latex_table(*reading),
-        path.with_suffix(".csv"): tables.csv_table(*summary.data_table(report)),
-    }
+    forms = (
+        tables.markdown_table(*reading),
+        tables.latex_table(*reading),
+        tables.csv_table(*summary.data_table(report)),
+    )
+    texts = dict(zip(map(path.with_suffix, TABLES), forms, strict=True))
     for file, text in texts.items():
         atomic.write_text(file, text)
     return [path, *texts]

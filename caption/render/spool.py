@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from caption.base import atomic
-from caption.errors import CaptionError
 
 
 class Spool:
@@ -37,10 +36,7 @@ class Spool:
         try:
             yield
         except OSError as error:
-            raise CaptionError(
-                f"Cannot write {self._destination}: {error.strerror or error}. "
-                "Free some space or choose another place."
-            ) from error
+            raise atomic.write_error(self._destination, error) from error
 
 
 def write_pieces(path: Path, pieces: Iterable[str]) -> None:

@@ -10,13 +10,24 @@ Table = tuple[list[str], list[list[object]]]
 _ATTENTION = {
     "words": "Words judged",
     "mass": "Mass in region",
+    "blind_mass": "Word-blind mass",
     "uniform_mass": "Uniform mass",
     "centre_mass": "Centre mass",
     "peak": "Peak in region",
+    "blind_peak": "Word-blind peak",
     "uniform_peak": "Uniform peak",
     "centre_peak": "Centre peak",
     "entropy": "Entropy",
     "movement": "Movement",
+}
+
+
+_NAMED_THINGS = {
+    "things_peak": "Things: prior's peak",
+    "things_blind_peak": "Things: word-blind prior",
+    "things_posterior_peak": "Things: posterior's peak",
+    "things_posterior_blind_peak": "Things: word-blind posterior",
+    "chair_s": "CHAIR-s",
 }
 
 
@@ -90,6 +101,9 @@ def reading_table(report: Report) -> Table:
     """The table for a paper: each score with its interval, and its spread where there are several seeds."""
     labels = metric_labels(report.groups)
     attention = {k: v for k, v in attention_columns(report.groups).items() if k.endswith(("mass", "peak"))}
+    attention |= {
+        k: v for k, v in _NAMED_THINGS.items() if any(k in group.intervals for group in report.groups)
+    }
     header = ["Model", "Encoder", "Decoding", "Runs", *(f"{label} (95% CI)" for label in labels.values())]
     rows: list[list[object]] = []
     for group in report.groups:
@@ -102,7 +116,13 @@ def reading_table(report: Report) -> Table:
 
 def data_table(report: Report) -> Table:
     """The table for a program: a number a cell, unrounded."""
-    metrics, attention = metric_labels(report.groups), attention_columns(report.groups)
+    metrics, attention = (
+        metric_labels(report.groups),
+        [key for key in attention_columns(report.groups) if "blind" not in key],
+    )
+    more = list(
+        dict.fromkeys(key for group in report.groups for key in group.intervals if key not in attention)
+    )
     header = ["model", "encoder", "mode", "runs"]
     header += [metric + part for metric in metrics for part in ("", "_low", "_high", "_spread")]
     rows = []
@@ -110,8 +130,14 @@ def data_table(report: Report) -> Table:
         row = _identity(group)
         for metric in metrics:
             row += [*group.metrics.get(metric, (None,) * 3), spread(group, metric)]
-        rows.append([*row, *((group.attention or {}).get(key) for key in attention), group.seconds])
-    return [*header, *(f"attention_{key}" for key in attention), "training_seconds"], rows
+        row += [*((group.attention or {}).get(key) for key in attention), group.seconds]
+        rows.append([*row, *((group.attention or {}).get(key) for key in more)])
+    return [
+        *header,
+        *(f"attention_{key}" for key in attention),
+        "training_seconds",
+        *(f"attention_{key}" for key in more),
+    ], rows
 
 
 def spread(group: Group, metric: str) -> float | None:

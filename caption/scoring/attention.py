@@ -1,6 +1,6 @@
 """Whether attention looks at what it names (Liu et al., 2017), and how much it spreads and moves.
 
-T words, on a grid of R rows and C columns, over an image of H by W pixels.
+T words and L locations, which may be a grid of R rows and C columns, over an image of H by W pixels.
 """
 
 import math
@@ -8,11 +8,39 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from caption.base.maps import WHOLE, Box
+from caption.base.maps import WHOLE, Box, Layout
 from caption.errors import CaptionError
 
 CENTRE_SIGMA = 0.25  # of the centre baseline's Gaussian, as a fraction of the view's width and height
+_TIE = 1e-6  # boxes and weights come in float32
 _MEASURES = ("mass", "peak", "uniform_mass", "uniform_peak", "centre_mass", "centre_peak")
+
+
+class Target:
+    """A region `mask` [H, W] over the whole image, as locations with these `boxes` [L, 4] in `view` meet it."""
+
+    def __init__(self, mask: np.ndarray, view: Box, boxes: np.ndarray) -> None:
+        region, (left, top, right, bottom) = np.asarray(mask, bool).astype(float), view
+        if region.ndim != 2 or region.size == 0:
+            raise CaptionError(f"A region's mask has the shape {region.shape}. Give [height, width].")
+        if not (left < right and top < bottom):
+            raise CaptionError(f"The view {view} is empty. Give left, top, right and bottom, as fractions.")
+        boxes = np.asarray(boxes, float)
+        down, row_centres = _spans(top + boxes[:, 1::2] * (bottom - top), region.shape[0])
+        across, column_centres = _spans(left + boxes[:, ::2] * (right - left), region.shape[1])
+        self.covered = (down @ region * across).sum(1)  # each location's share inside the region
+        self.centre_inside = (row_centres @ region * column_centres).sum(1)
+        offsets = (boxes[:, :2] + boxes[:, 2:]) / 2 - 0.5
+        self.centred = np.exp(-0.5 * (offsets**2).sum(1) / CENTRE_SIGMA**2)
+
+    def judge(self, weights: np.ndarray, prefix: str = "") -> dict[str, float]:
+        """The share of a map [L] inside the region, and whether its heaviest location's centre is."""
+        weights = _normalised(weights[None], 2)[0]
+        peak = self.centre_inside[weights >= weights.max() * (1 - _TIE)].mean()
+        return {f"{prefix}mass": float(weights @ self.covered), f"{prefix}peak": float(peak)}
+
+    def baselines(self) -> dict[str, float]:
+        return self.judge(np.ones_like(self.centred), "uniform_") | self.judge(self.centred, "centre_")
 
 
 class Correctness:
@@ -24,22 +52,10 @@ class Correctness:
 
     def add(self, weights: np.ndarray, mask: np.ndarray, view: Box = WHOLE) -> None:
         """One word: its `weights` [R, C] over `view`, and its region `mask` [H, W] over the whole image."""
-        weights, mask = _normalised(weights, 2), np.asarray(mask, bool)
-        left, top, right, bottom = view
-        if mask.ndim != 2 or mask.size == 0:
-            raise CaptionError(f"A region's mask has the shape {mask.shape}. Give [height, width].")
-        if not (left < right and top < bottom):
-            raise CaptionError(f"The view {view} is empty. Give left, top, right and bottom, as fractions.")
-        row_shares, row_centres = _cells(top, bottom, weights.shape[0], mask.shape[0])
-        column_shares, column_centres = _cells(left, right, weights.shape[1], mask.shape[1])
-        region = mask.astype(float)
-        covered = row_shares @ region @ column_shares.T
-        centre_inside = row_centres @ region @ column_centres.T
-        centred = np.outer(_gaussian(weights.shape[0]), _gaussian(weights.shape[1]))
-        measures = []
-        for grid in (weights, np.full(weights.shape, 1 / weights.size), centred):
-            measures += [(grid * covered).sum(), centre_inside[grid >= grid.max() * (1 - 1e-9)].mean()]
-        self._totals += measures
+        weights = _normalised(weights, 2)
+        target = Target(mask, view, Layout.of_grid(*weights.shape).boxes)
+        measures = target.judge(weights.ravel()) | target.baselines()
+        self._totals += [measures[name] for name in _MEASURES]
         self._words += 1
 
     def result(self) -> dict[str, float]:
@@ -77,14 +93,8 @@ def _normalised(weights: np.ndarray, dimensions: int) -> np.ndarray:
     return weights / weights.sum(axis=(-2, -1), keepdims=True)
 
 
-def _cells(start: float, stop: float, cells: int, pixels: int) -> tuple[np.ndarray, np.ndarray]:
-    """Along one axis, [cells, pixels] twice: a cell's share in each pixel, and the pixel at its centre."""
-    edges = np.linspace(start * pixels, stop * pixels, cells + 1)[:, None]
-    low, high, pixel = edges[:-1], edges[1:], np.arange(pixels)
+def _spans(edges: np.ndarray, pixels: int) -> tuple[np.ndarray, np.ndarray]:
+    """From [L, 2] along one axis, [L, pixels] twice: a span's share in each pixel, and the pixel at its centre."""
+    low, high, pixel = edges[:, :1] * pixels, edges[:, 1:] * pixels, np.arange(pixels)
     overlap = np.maximum(np.minimum(high, pixel + 1) - np.maximum(low, pixel), 0)
-    return overlap / (high - low), np.floor((low + high) / 2 + 1e-9) == pixel
-
-
-def _gaussian(cells: int) -> np.ndarray:
-    weights = np.exp(-0.5 * (((np.arange(cells) + 0.5) / cells - 0.5) / CENTRE_SIGMA) ** 2)
-    return weights / weights.sum()
+    return overlap / np.maximum(high - low, 1e-9), np.floor((low + high) / 2 + _TIE * pixels) == pixel

@@ -4,7 +4,7 @@ A group is one or more runs on the same images, in the same order, that differ o
 is the mean of theirs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -22,7 +22,7 @@ Group = Sequence[ImageStatistics]
 def intervals(group: Group, samples: int = SAMPLES, seed: int = 0) -> dict[str, tuple[float, float, float]]:
     """Each metric's (value, low, high)."""
     (scores,) = _resampled([group], samples, seed)
-    return {name: _interval(row) for name, row in zip(METRICS, scores, strict=True)}
+    return {name: interval(row) for name, row in zip(METRICS, scores, strict=True)}
 
 
 def paired_test(
@@ -33,13 +33,28 @@ def paired_test(
     differences = np.where(np.abs(a - b) < _TIE, 0.0, a - b)
     result = {}
     for name, row in zip(METRICS, differences, strict=True):
-        tail = min(int((row[1:] <= 0).sum()), int((row[1:] >= 0).sum()))
-        p = min(1.0, 2 * (tail + 1) / (samples + 1))
-        result[name] = (*_interval(row), p if len(group_a[0]) > 1 else 1.0)
+        result[name] = (*interval(row), p_value(row) if len(group_a[0]) > 1 else 1.0)
     return result
 
 
-def _interval(row: np.ndarray) -> tuple[float, float, float]:
+def p_value(row: np.ndarray) -> float:
+    """Two-sided, from a difference as it is and then on each sample."""
+    tail = min(int((row[1:] <= 0).sum()), int((row[1:] >= 0).sum()))
+    return min(1.0, 2 * (tail + 1) / len(row))
+
+
+def draws(images: int, samples: int, seed: int) -> Iterator[np.ndarray]:
+    """Blocks [rows, images] of how often each image is drawn: once each, and then in each sample."""
+    generator = np.random.default_rng(seed)
+    yield np.ones((1, images))
+    step = max(1, _BLOCK // images)
+    for start in range(0, samples, step):
+        rows = min(step, samples - start)
+        drawn = generator.integers(images, size=(rows, images)) + images * np.arange(rows)[:, None]
+        yield np.bincount(drawn.ravel(), minlength=rows * images).reshape(rows, images).astype(float)
+
+
+def interval(row: np.ndarray) -> tuple[float, float, float]:
     low, high = np.percentile(row[1:], [2.5, 97.5])
     return float(row[0]), float(low), float(high)
 
@@ -55,15 +70,7 @@ def _resampled(groups: list[Group], samples: int, seed: int) -> np.ndarray:
         raise CaptionError(
             f"The runs were scored on {' and '.join(map(str, sizes))} images. Score all on the same images."
         )
-    images = sizes[0]
-    generator = np.random.default_rng(seed)
-    blocks = [[_scores(group, np.ones((1, images))) for group in groups]]
-    step = max(1, _BLOCK // images)
-    for start in range(0, samples, step):
-        rows = min(step, samples - start)
-        draws = generator.integers(images, size=(rows, images)) + images * np.arange(rows)[:, None]
-        counts = np.bincount(draws.ravel(), minlength=rows * images).reshape(rows, images).astype(float)
-        blocks.append([_scores(group, counts) for group in groups])
+    blocks = [[_scores(group, counts) for group in groups] for counts in draws(sizes[0], samples, seed)]
     return np.concatenate(blocks, axis=2)
 
 

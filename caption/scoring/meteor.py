@@ -13,6 +13,7 @@ from caption.errors import CaptionError
 
 START_SECONDS = 120.0  # the time limit is this, plus SECONDS_PER_IMAGE for each image
 SECONDS_PER_IMAGE = 0.05
+_COMMON = frozenset(("a", "an", "the", "of", "in", "on", "at", "to", "with", "and", "is", "are", "this"))
 _JAVA_OPTIONS = ("-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8")
 
 
@@ -41,6 +42,25 @@ def meteor_score(
 
 def meteor_installed() -> bool:
     return importlib.util.find_spec("pycocoevalcap") is not None
+
+
+def meteor_wanted(asked: bool | None, tokeniser: str, references: Sequence[Sequence[str]]) -> bool:
+    """Unless it is asked for or against: where it is installed, for English that is split into words."""
+    return (
+        meteor_installed() and tokeniser in ("word", "nltk") and is_english(references)
+        if asked is None
+        else asked
+    )
+
+
+def is_english(references: Sequence[Sequence[str]]) -> bool:
+    """By how much of the text is the commonest words of English captions: a third, against a few percent.
+
+    A handful of ASCII words is too few to tell by, and passes.
+    """
+    words = " ".join(text for own in references[:1000] for text in own).lower().split()
+    common = sum(word in _COMMON for word in words)
+    return common >= 0.12 * len(words) or (len(words) < 30 and "".join(words).isascii())
 
 
 def _find_jar() -> Path:

@@ -1,5 +1,6 @@
 """BLEU, ROUGE-L and CIDEr-D as the COCO caption scorer defines them, all times 100. N images."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from caption.base.limits import MAX_CAPTION_CHARACTERS
 from caption.errors import CaptionError, warn
-from caption.scoring.meteor import meteor_score
+from caption.scoring.meteor import is_english, meteor_score
 from caption.scoring.ngrams import ORDERS, count_ngrams
 from caption.text.tokenisers import tokeniser_named
 
@@ -53,19 +54,48 @@ def score_captions(
     references: Sequence[Sequence[str]],
     tokeniser: str = "word",
     meteor: bool = False,
+    nltk_bleu: bool | None = None,
 ) -> dict[str, float]:
     """Score one raw caption an image against that image's raw references.
 
     When METEOR is asked for and cannot be had, a warning says why and the result has no "meteor".
+    nltk's BLEU is added under its own name if asked for, and by default with nltk's tokeniser.
     """
     words = _tokenised(candidates, references, tokeniser)
+    if segmented_differently(words[0], [one for own in words[1] for one in own]):
+        warn(
+            f"Under the tokeniser {tokeniser!r} only one of the captions and the references is segmented into "
+            "words, so they can hardly match. Use --tokeniser character."
+        )
     scores = _statistics(*words).scores()
-    if meteor:
+    if tokeniser == "nltk" if nltk_bleu is None else nltk_bleu:
+        scores |= _nltk_bleu(*words)
+    if meteor and not is_english(references):
+        warn("METEOR is left out. Its stems and synonyms are English, and the references seem not to be.")
+    elif meteor:
         try:
             scores["meteor"] = meteor_score(*words)
         except CaptionError as error:
             warn(f"METEOR is left out. {error}")
     return scores
+
+
+def segmented_differently(first: Sequence[Words], second: Sequence[Words]) -> bool:
+    """Whether one side's tokens are so much longer than the other's that they must be unsplit phrases."""
+    sides = [[len(word) for words in side for word in words] for side in (first, second)]
+    if not all(sides):
+        return False
+    short, long = sorted(sum(lengths) / len(lengths) for lengths in sides)
+    return long > 2.5 * short and min(len(sides[0]) / len(first), len(sides[1]) / len(second)) < 2.5
+
+
+def _nltk_bleu(candidates: list[Words], references: list[list[Words]]) -> dict[str, float]:
+    from nltk.translate.bleu_score import corpus_bleu
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="nltk")  # of orders without a match, whose score is 0
+        scores = corpus_bleu(references, candidates, [(1 / n,) * n for n in range(1, ORDERS + 1)])
+    return {f"nltk_bleu{n}": 100.0 * score for n, score in enumerate(scores or [0] * ORDERS, 1)}
 
 
 def image_statistics(

@@ -1,12 +1,14 @@
 """`caption demo`: soft and hard attention on generated scenes, through the ordinary code path."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from caption.base.atomic import write_text
+from caption.config.effect import inert
 from caption.config.presets import resolve
 from caption.data.scenes import SIZE, generate_scenes
 from caption.errors import CaptionError
@@ -50,7 +52,7 @@ SCENE_SETTINGS: dict[str, Any] = {  # a model sized for the scenes; any preset c
 
 def demo(
     out: str | Path = "demo",
-    presets: tuple[str, ...] = ("soft", "hard"),
+    presets: Sequence[str] = ("soft", "hard"),
     scenes: int = 2000,
     device: str | torch.device = "auto",
     **changes: Any,
@@ -72,11 +74,11 @@ def demo(
     results = {}
     for preset in presets:
         log.info(f"Training {preset}")
-        run = train(
-            data, out / preset, preset=preset, device=device, overwrite=True, **SCENE_SETTINGS | changes
-        )
+        idle = inert(resolve(preset, changes=SCENE_SETTINGS | changes))
+        sizes = {name: value for name, value in SCENE_SETTINGS.items() if name not in idle}
+        run = train(data, out / preset, preset=preset, device=device, overwrite=True, **sizes | changes)
         model = load(run.folder, device)
-        results[preset] = evaluate(model, data, split="test", meteor=False, device=device)
+        results[preset] = evaluate(model, data, split="test", meteor=False, deletion=False, device=device)
         shown = [example.path for example in results[preset].examples[:OVERLAYS]]
         for path, described in zip(shown, model.describe(shown), strict=True):
             described.save(out / "overlays" / f"{path.stem}-{preset}.png")

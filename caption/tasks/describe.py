@@ -1,44 +1,69 @@
 """`caption describe`."""
 
 import contextlib
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import torch
 
 from caption.base.atomic import write_text
+from caption.config.effect import name_inert
+from caption.config.keywords import Search
+from caption.config.options import chosen
 from caption.data.images import find_images
 from caption.errors import CaptionError, warn
 from caption.inference.captioner import Captioner
 from caption.inference.description import Description
 from caption.inference.saved import DEFAULT_MODEL, load
+from caption.model.devices import enough_memory
+from caption.render.looks import FORMATS, Look
+from caption.tasks.inputs import name_unused_seed
+from caption.tasks.outputs import guard
+
+OVERLAY = ".attention."  # between an image's stem and its overlay's suffix
 
 
 def describe(
-    paths: Sequence[str | Path],
+    paths: str | Path | Sequence[str | Path],
     model: str | Path | Captioner = DEFAULT_MODEL,
     *,
     attend: str | None = None,
     overlay: str | Path | None = None,
     formats: Sequence[str] = ("png",),
+    style: str | None = None,
+    show: str | None = None,
     page: str | Path | None = None,
     csv: str | Path | None = None,
     text: str | Path | None = None,
     device: str | torch.device = "auto",
     search_seed: int = 0,
     n_best: int = 1,
-    **search: Any,
+    **search: Unpack[Search],
 ) -> Iterator[Description]:
     """Caption files and folders, writing what is asked for as it goes, in constant memory.
 
     Images that cannot be read are reported and passed over; once the rest are done, that is an error.
     """
-    files = find_images([Path(path) for path in paths])
+    given = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    # Earlier overlays in a folder of photographs are not themselves photographs to caption.
+    files = [file for file in find_images(given) if file in given or not file.stem.endswith(OVERLAY[:-1])]
     if not files:
-        raise CaptionError(f"There are no images in {', '.join(map(str, paths))}.")
+        raise CaptionError(f"There are no images in {', '.join(map(str, given))}.")
+    look, stems = Look.of(style, show), _stems(given, files)
+    suffixes = [chosen("--format", suffix, FORMATS) for suffix in dict.fromkeys(formats)] if overlay else []
+    outputs = [
+        (Path(overlay or "", stem + OVERLAY + end), f".{end}") for stem in stems.values() for end in suffixes
+    ]
+    outputs += [(Path(text, f"{stem}.txt"), "text") for stem in stems.values() if text]
+    whole = [(Path(path), kind) for path, kind in ((page, "page"), (csv, "captions")) if path]
+    guard(outputs + whole, files)
+    if not (overlay or page):
+        name_inert(look.given, dict.fromkeys(look.given, "it needs --overlay or --page"))
     captioner = model if isinstance(model, Captioner) else load(model, device)
-    stems, failed = _stems(files), []
+    failed = []
 
     def report(error: CaptionError) -> None:
         if len(files) == 1:
@@ -47,30 +72,43 @@ def describe(
         warn(str(error))
 
     if attend is None:
+        settings = captioner.search_settings(**search)
         results = captioner.describe_each(files, n_best=n_best, seed=search_seed, on_error=report, **search)
     else:
+        settings = captioner.search_settings(mode=search.get("mode"), temperature=0.0, top_p=1.0)
+        idle = [name for name, value in search.items() if value is not None and name != "mode"]
+        idle += ["n_best"] * (n_best != 1)
+        name_inert(idle, dict.fromkeys(idle, "--attend gives the caption, so there is no search"))
         results = _attend_each(captioner, files, attend, search.get("mode"), search_seed, report)
-    with contextlib.ExitStack() as stack:
+    name_unused_seed(search_seed, settings)
+    with contextlib.ExitStack() as stack, enough_memory("--beam or --max-length"):
         gallery = table = None
         if page:
             from caption.render.page import PageWriter
 
-            gallery = stack.enter_context(PageWriter(Path(page), expected=len(files)))
+            gallery = stack.enter_context(PageWriter(Path(page), expected=len(files), look=look))
         if csv:
             from caption.render.tables import CsvWriter
 
             table = stack.enter_context(CsvWriter(Path(csv), ["image", "caption"]))
-        for result in results:
-            stem = stems[Path(str(result.image))]
-            for suffix in formats if overlay else ():
-                result.save(Path(overlay or "", f"{stem}.attention.{suffix}"))
-            if text:
-                _write_caption(Path(text, f"{stem}.txt"), result.text)
-            if gallery:
-                gallery.add(result)
-            if table:
-                table.add([str(result.image), result.text])
-            yield result
+        try:
+            for result in results:
+                stem = stems[Path(str(result.image))]
+                for suffix in suffixes:
+                    result.save(Path(overlay or "", stem + OVERLAY + suffix), style=style, show=show)
+                if text:
+                    _write_caption(Path(text, f"{stem}.txt"), result.text)
+                if gallery:
+                    gallery.add(result)
+                if table:
+                    table.add([str(result.image), result.text])
+                yield result
+        except BaseException:
+            if whole:
+                warn(
+                    f"Captioning stopped early, so {' and '.join(str(path) for path, _ in whole)} went unwritten."
+                )
+            raise
     if failed:
         raise CaptionError(
             f"{len(failed)} of {len(files)} images could not be read; the others were captioned."
@@ -97,14 +135,26 @@ def _attend_each(
             yield model.attend(file, text, mode, seed)
 
 
-def _stems(files: Sequence[Path]) -> dict[Path, str]:
-    """A distinct name for each file's outputs, even on a disk that ignores case."""
+def _stems(given: Sequence[Path], files: Sequence[Path]) -> dict[Path, str]:
+    """Where each file's outputs go: its path below the folder that the inputs share, without its suffix.
+
+    Files that only their suffix or letter case sets apart keep the suffix, and then get a number.
+    """
+    folders = {os.path.abspath(path if path.is_dir() else path.parent) for path in given}  # noqa: PTH100
+    drives = {Path(folder).anchor for folder in folders}
+    shared = Path(os.path.commonpath(list(folders))) if len(drives) == 1 else None
+    places = {file: Path(os.path.abspath(file)) for file in files}  # noqa: PTH100 (links keep their names)
+    below = {file: place.relative_to(shared or place.anchor) for file, place in places.items()}
+    uses = Counter(str(path.with_suffix("")).casefold() for path in below.values())
     stems: dict[Path, str] = {}
-    counts: dict[str, int] = {}
-    for file in dict.fromkeys(files):
-        base = stem = file.stem.encode(errors="replace")[:200].decode(errors="ignore")
-        while stem.casefold() in counts:
-            counts[base.casefold()] += 1
-            stem = f"{base}-{counts[base.casefold()]}"
-        stems[file], counts[stem.casefold()] = stem, 1
+    taken: set[str] = set()
+    for file, path in below.items():
+        name = path.stem if uses[str(path.with_suffix("")).casefold()] == 1 else path.name
+        base = stem = str(path.parent / name.encode(errors="replace")[:200].decode(errors="ignore"))
+        number = 1
+        while stem.casefold() in taken:
+            number += 1
+            stem = f"{base}-{number}"
+        stems[file] = stem
+        taken.add(stem.casefold())
     return stems

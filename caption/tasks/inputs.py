@@ -1,10 +1,13 @@
 """What the tasks share: opening a data set, and making sure that its images can be read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, Unpack
 
 from caption.config.effect import name_inert
+from caption.config.keywords import Reading
+from caption.config.settings import SearchSettings
 from caption.data.dataset import Dataset, Example
 from caption.data.images import bad_images
 from caption.data.read import read_dataset
@@ -14,15 +17,20 @@ Data = str | Path | Dataset
 
 
 def open_data(
-    data: Data, images: str | Path | None = None, need_images: bool = True, **reading: str | None
+    data: Data,
+    images: str | Path | None = None,
+    need_images: bool = True,
+    splits_matter: bool = True,
+    **reading: Unpack[Reading],
 ) -> Dataset:
-    """`reading` holds `read_dataset`'s other keywords."""
     if isinstance(data, Dataset):
-        given = [name for name, value in ({"images": images} | reading).items() if value is not None]
+        given = [name for name, value in {"images": images, **reading}.items() if value is not None]
         name_inert(given, dict.fromkeys(given, "the data set has already been read"))
-    dataset = (
-        data if isinstance(data, Dataset) else read_dataset(data, images, need_images=need_images, **reading)
-    )
+        dataset = data
+    else:
+        dataset = read_dataset(data, images, need_images=need_images, **reading)
+    if splits_matter:
+        dataset.announce_splits()
     if problems := dataset.problems:
         more = f" And {len(problems) - 3} more: `caption data` lists them." if len(problems) > 3 else ""
         warn(" ".join(problems[:3]) + more)
@@ -47,8 +55,17 @@ def choose_split(dataset: Dataset, split: str | None) -> str:
     return split or ("test" if dataset.splits["test"] or not dataset.splits["val"] else "val")
 
 
-def check_output(path: Path, dataset: Dataset) -> None:
-    if path.is_dir():
-        raise CaptionError(f"{path} is a folder. Give the name of a file to write.")
-    if path.exists() and path.samefile(dataset.source):
-        raise CaptionError(f"{path} is the data's own caption file. Write the output somewhere else.")
+def take_reading(options: Any) -> Reading:
+    """Move the keywords of `read_dataset` out of a call's others."""
+    reading: Any = {name: options.pop(name) for name in Reading.__annotations__ if name in options}
+    return reading
+
+
+def dataset_files(dataset: Dataset) -> Iterator[Path]:
+    yield dataset.source
+    yield from (example.path for examples in dataset.splits.values() for example in examples)
+
+
+def name_unused_seed(seed: int, settings: SearchSettings) -> None:
+    if seed and not (settings.temperature or settings.mode == "sample"):
+        warn("No effect from --search-seed: it needs --temperature, --top-p or --mode sample.")

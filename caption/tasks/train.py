@@ -10,19 +10,20 @@ import torch
 from torch import nn
 
 from caption.base import ranks
+from caption.base.cache import cache_root
 from caption.config.effect import inert, name_inert
 from caption.config.presets import Request
 from caption.config.registry import MECHANISMS
 from caption.config.settings import Settings
 from caption.data.dataset import Dataset, Example
 from caption.errors import CaptionError, warn
-from caption.features.cache import cache_root, digests
+from caption.features.cache import digests
+from caption.features.encoder import Encoder
 from caption.features.extraction import CachedFeatures, Features, LiveFeatures
 from caption.inference.checkpoint import read_checkpoint
 from caption.inference.origin import data_digest, fingerprints
 from caption.inference.saved import find_model, model_name, restore_model, stored_settings
 from caption.model.devices import enough_memory, pick_device
-from caption.model.encoders.encoder import Encoder
 from caption.tasks.inputs import Data, open_data, unreadable
 from caption.text.tokenisers import choose_tokeniser
 from caption.training.corpus import Corpus
@@ -63,7 +64,6 @@ def train(
     )
     if not (resume or init):  # a mistake in the settings is told before any slow work
         request.over(Settings())
-    columns = {"image_column": image_column, "caption_column": caption_column, "split_column": split_column}
     with ranks.joined(pick_device(device)) as device, run.locked():
         last = checkpoint_to_resume(run, resume, overwrite)
         source = read_checkpoint(find_model(init)) if init and last is None else None
@@ -75,13 +75,23 @@ def train(
             settings = request.over(inherited_settings(source) if source else Settings())
             settings = settings.updated({"encoder": encoder_name(settings.encoder)})
         _announce(settings, request)
-        dataset = open_data(data, images, encoding=encoding, **columns)
+        dataset = open_data(
+            data,
+            images,
+            image_column=image_column,
+            caption_column=caption_column,
+            split_column=split_column,
+            encoding=encoding,
+        )
 
         model = restore_model(last, settings, module) if last else None
         network = (model.encoder if model else new_encoder(settings, source, module)).to(device)
         if settings.encoder == "small-cnn" and not settings.finetune and source is None:
             warn("small-cnn has no pretrained weights: give --finetune 3 to train it.")
         network.unfreeze(settings.finetune)
+        if model and not model.origin.version and dataset.split_by in ("file name", "unusual column"):
+            dataset = dataset.hashed()  # as it was when the run started
+            dataset.announce_splits()
         training, validation = _readable(dataset, settings, network, cache)
         tokeniser = model.vocabulary.tokeniser if model else settings.tokeniser
         if tokeniser == "auto":

@@ -22,7 +22,7 @@ def _characters(text: str) -> list[str]:
     """Each letter, digit or symbol in lower case, with the combining marks that follow it."""
     found: list[str] = []
     attached = False
-    for character in unicodedata.normalize("NFC", text.lower()):
+    for character in treebank.undotted(text.lower()):
         category = unicodedata.category(character)[0]
         if category != "M":
             attached = category in "LNS"
@@ -37,15 +37,23 @@ def _segments(text: str) -> list[str]:
     """What lies between spaces, in lower case, less the pieces that are only punctuation."""
     return [
         piece
-        for piece in unicodedata.normalize("NFC", text.lower()).split()
+        for piece in treebank.undotted(text.lower()).split()
         if piece.isalnum() or any(unicodedata.category(character)[0] != "P" for character in piece)
     ]
+
+
+def _nltk_words(text: str) -> list[str]:
+    """As the popular tutorials split captions, punctuation included. Taken as one line, it needs no data."""
+    from nltk import word_tokenize
+
+    return word_tokenize(text.lower(), preserve_line=True)
 
 
 TOKENISERS: dict[str, Callable[[str], list[str]]] = {
     "word": treebank.words,
     "character": _characters,
     "space": _segments,
+    "nltk": _nltk_words,
 }
 
 

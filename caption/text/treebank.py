@@ -1,7 +1,8 @@
 """Penn Treebank tokens as the COCO caption scorer makes them: lower case, without punctuation.
 
-The rules follow what Stanford's tokeniser does to captions, where nltk's differs on abbreviations,
-brackets, ampersands and quotes. No rule looks across a space, so each piece is split once and remembered.
+The rules are written here because no Python library matches that scorer: they follow what Stanford's tokeniser
+does to captions, where nltk's differs on abbreviations, brackets, ampersands and quotes.
+No rule looks across a space, so each piece is split once and remembered.
 """
 
 import functools
@@ -42,14 +43,18 @@ def words(text: str) -> list[str]:
     return found
 
 
+def undotted(text: str) -> str:
+    """In NFC, with Turkish İ as i: lower-casing would leave it a second dot, and so match no word."""
+    return unicodedata.normalize("NFC", text).replace("İ", "i").replace("i\u0307", "i")
+
+
 def _split(piece: str) -> tuple[str, ...]:
     if piece.isascii() and piece.isalpha():
         word = piece.lower()
         return FUSED.get(word, (word,))
     piece = _ENTITY.sub(lambda match: _ENTITIES[match[0]], piece).translate(_VARIANTS)
     found: list[str] = []
-    # Turkish İ is the one letter that lower-casing makes longer.
-    for match in _pattern().finditer(unicodedata.normalize("NFC", piece).replace("İ", "i\u0307")):
+    for match in _pattern().finditer(undotted(piece)):
         token = unicodedata.normalize("NFC", match[0].lower())
         if match.lastgroup == "word":
             found += FUSED.get(token, (token,))

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from caption.base.textfile import encoding_of
 from caption.errors import CaptionError
+
+_SAMPLE = 1 << 22  # bytes from which the encoding is told
 
 
 def read_vectors(path: Path, words: Collection[str], size: int) -> dict[str, np.ndarray]:
@@ -13,7 +16,7 @@ def read_vectors(path: Path, words: Collection[str], size: int) -> dict[str, np.
     found: dict[str, np.ndarray] = {}
     try:
         with path.open("rb") as file:
-            encoding = "utf-16" if file.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            encoding = encoding_of(file.read(_SAMPLE), path)
         with path.open(encoding=encoding, errors="replace") as lines:
             for number, line in enumerate(lines, 1):
                 word, *rest = line.split(None, 1) or [""]

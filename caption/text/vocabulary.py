@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
+from caption.text.treebank import undotted
+
 PAD, START, END, UNKNOWN = range(4)
 SPECIAL = ("<pad>", "<start>", "<end>", "<unk>")
 
@@ -34,7 +36,8 @@ class Vocabulary:
 
     @cached_property
     def ids(self) -> dict[str, int]:
-        return {word: index for index, word in enumerate(self.words, len(SPECIAL))}
+        ids = {word: index for index, word in enumerate(self.words, len(SPECIAL))}
+        return {undotted(word): index for word, index in ids.items()} | ids  # format 1 kept the dot of İ
 
     def encode(self, words: Iterable[str]) -> list[int]:
         return [self.ids.get(word, UNKNOWN) for word in words]

@@ -172,7 +172,9 @@ class Trainer:
         if self.writes:
             facts, tensors = self.model.contents()
             tensors |= {STATE + name: value for name, value in stepper.state().items()}
-            write_checkpoint(self.run.last, facts | {"progress": asdict(self.progress)}, tensors)
+            facts["progress"] = asdict(self.progress)
+            self.run.settle()
+            self.run.write(self.run.last, partial(write_checkpoint, facts=facts, tensors=tensors))
             self.run.write_records(self.settings, self.progress.history)
         self._saved_at = time.monotonic()
 
@@ -191,7 +193,7 @@ class Trainer:
             score = scores[self.settings.select]
             best = progress.best is None or score >= progress.best
             if best and self.writes:
-                model.save(self.run.best)
+                self.run.write(self.run.best, model.save)
         progress.stale = 0 if progress.best is None or score > progress.best else progress.stale + 1
         progress.best = score if best else progress.best
         maps = map_statistics([one.weights[:, None] for one in found])
@@ -204,6 +206,8 @@ class Trainer:
         self._save(stepper)
         if not self.writes:
             return
+        if len(progress.history) == 1:  # only now are the files of any earlier run here safely replaced
+            self.run.discard_earlier()
         monitor.summarise(progress.history[-1])
         monitor.warn_of_collapse(texts, maps["movement"], self.settings.readout != "none")
         if self.settings.monitor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from caption.base.maps import Maps
 from caption.errors import warn
-from caption.training.run import History, Run
+from caption.training.run import EVENTS, History, Run
 
 log = logging.getLogger(__name__)
 ALIKE = 0.9  # share of validation captions that are one and the same
@@ -45,9 +45,9 @@ def publish(run: Run, history: History, samples: Sequence[Maps]) -> None:
     from caption.render.overlay import overlay_image
 
     epoch = history[-1]
-    save_curves(history, run.curves)
+    run.write(run.curves, lambda path: save_curves(history, path))
     try:
-        with SummaryWriter(str(run.events), purge_step=epoch["epoch"]) as writer:
+        with SummaryWriter(str(run.events), purge_step=epoch["epoch"], filename_suffix=EVENTS) as writer:
             for name, value in epoch.items():
                 if isinstance(value, float):
                     writer.add_scalar(name, value, epoch["epoch"])

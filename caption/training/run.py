@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,15 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from caption.base import ranks
-from caption.base.atomic import remove_leftovers, write_text
+from caption.base.atomic import Held, newest, remove_leftovers, waiting, write_text
 from caption.base.textfile import parse_json, read_text
 from caption.config.settings import Settings
-from caption.errors import CaptionError
+from caption.errors import CaptionError, warn
 from caption.inference.checkpoint import Checkpoint, damaged, is_checkpoint
 from caption.inference.saved import BEST
 
 History = list[dict[str, Any]]
+EVENTS = ".caption"  # ends the names of a run's own TensorBoard files
 STATE = "training/"  # the prefix of the stepper's tensors in a checkpoint
 
 
@@ -80,8 +81,10 @@ class Run:
         try:
             for path in self.files:
                 remove_leftovers(path)
+            self.settle()
             yield
         finally:
+            self.settle()
             lock.release()
 
     def strangers(self) -> list[str]:
@@ -92,17 +95,36 @@ class Run:
         return [path.name for path in present]
 
     def discard_earlier(self) -> None:
-        """Delete what an earlier run left, once this one's first best model is safely in its place."""
-        self.curves.unlink(missing_ok=True)
-        for events in self.events.glob("events.out.tfevents.*"):
-            events.unlink()
+        """Delete the records of an earlier run that this one has not replaced."""
+        for path in (self.curves, *self.events.glob(f"events.out.tfevents.*{EVENTS}")):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                path.unlink()
 
     def write_records(self, settings: Settings, history: History) -> None:
-        write_text(self.settings, json.dumps(asdict(settings), indent=2) + "\n")
-        write_text(self.metrics, "".join(json.dumps(epoch) + "\n" for epoch in history))
+        self.write(
+            self.settings, lambda path: write_text(path, json.dumps(asdict(settings), indent=2) + "\n")
+        )
+        self.write(
+            self.metrics, lambda path: write_text(path, "".join(json.dumps(one) + "\n" for one in history))
+        )
+
+    def write(self, path: Path, writer: Callable[[Path], None]) -> None:
+        """Write one of the run's files. If a reader holds it, the new one waits beside it for its turn."""
+        try:
+            writer(path)
+            waiting(path).unlink(missing_ok=True)
+        except Held:
+            writer(waiting(path))
+            warn(f"Another program has {path} open, so its newer version waits as {waiting(path).name}.")
+
+    def settle(self) -> None:
+        """Put in place whatever is waiting, where that is possible by now."""
+        for path in self.files:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                waiting(path).replace(path)
 
     def history(self) -> History:
-        if not self.metrics.is_file() or not self.metrics.stat().st_size:
+        if not self.metrics.is_file():
             return []
-        lines = read_text(self.metrics).splitlines()
+        lines = read_text(newest(self.metrics), "utf-8").splitlines()
         return [parse_json(line, str(self.metrics)) for line in lines if line.strip()]

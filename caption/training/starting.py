@@ -14,6 +14,7 @@ from caption.base.memory import check_memory
 from caption.config.registry import DECODERS
 from caption.config.settings import DecoderSettings, EncoderSettings, SearchSettings, Settings, settings_from
 from caption.errors import CaptionError
+from caption.features.encoder import Encoder
 from caption.inference.captioner import Captioner
 from caption.inference.checkpoint import Checkpoint
 from caption.inference.origin import Origin
@@ -25,7 +26,6 @@ from caption.inference.saved import (
     stored_vocabulary,
 )
 from caption.model.encoders.backbones import OWN
-from caption.model.encoders.encoder import Encoder
 from caption.text.vectors import read_vectors
 from caption.text.vocabulary import END, Vocabulary
 from caption.training.corpus import Corpus

@@ -9,7 +9,7 @@ from PIL import Image
 
 from caption import CaptionError, CaptionWarning, Settings
 from caption.data.transform import Transform
-from caption.model.encoders.encoder import Encoder
+from caption.features.encoder import Encoder
 from caption.features.extraction import CachedFeatures, LiveFeatures
 
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from caption.errors import CaptionError, unknown
+from caption.errors import CaptionError, unknown, warn
 
 # In order of preference, and compared without case, spaces, punctuation, a number or a plural s.
 _IMAGE = (
@@ -35,6 +35,11 @@ class ColumnNames:
     image: str | None = None
     caption: str | None = None
     split: str | None = None
+
+    def name_unused(self, source: object) -> None:
+        """For a format that has no columns."""
+        if given := [f"--{kind}-column" for kind, name in vars(self).items() if name]:
+            warn(f"No effect from {', '.join(given)}: {source} has no columns.")
 
     def images_in(self, header: Sequence[str]) -> list[int]:
         return _find(header, self.image, _IMAGE)

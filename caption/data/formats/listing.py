@@ -1,7 +1,7 @@
 """What every format fills in: images with their captions, and notes on what was left out."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,8 +10,13 @@ from caption.data import names, splits
 from caption.data.dataset import SPLITS
 from caption.errors import CaptionError
 
+_FLAGS = ("is_precanned", "is_rejected")
 _WORD = re.compile(r"[^\W_]")
 _BROKEN = re.compile("[\x00\ud800-\udfff]")
+
+
+class NoCaptions(CaptionError):
+    """A sound file that lists images and withholds their captions, as a test set's may."""
 
 
 @dataclass(slots=True)
@@ -20,6 +25,8 @@ class Entry:
     splits: tuple[str, ...] = ()  # more than one where the data contradicts itself
     folder: str = ""  # where the file says that the image is
     image_id: int | str | None = None
+    other_id: int | None = None
+    file: Path | None = None  # the image, where it came inside the caption file
 
     def assign(self, split: str | None) -> None:
         if split and split not in self.splits:
@@ -35,6 +42,32 @@ class Listing:
     unit: str = "line"  # what a position in the file counts
     entries: dict[str, Entry] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    split_by: str = "data"  # as a Dataset's
+
+    def note_split_column(self, name: str) -> None:
+        self.split_by = "unusual column"
+        self.problems.append(f"{self.path}: the splits are taken from {name!r}, which holds nothing else.")
+
+    def note_flagged(self, count: int) -> None:
+        if count:
+            self.problems.append(
+                f"{self.path}: {count:,} captions flagged {' or '.join(_FLAGS)} are left out."
+            )
+
+    def absorb(
+        self, part: "Listing", split: str | None, rename: Callable[[str, Entry], str] | None = None
+    ) -> None:
+        """Take in another file's or sheet's images. Those that it puts in no split go in `split`."""
+        self.problems += part.problems
+        self.split_by = part.split_by if part.split_by != "data" else self.split_by
+        for name, entry in part.entries.items():
+            if not entry.splits:
+                entry.assign(split)
+            kept = self.entries.setdefault(rename(name, entry) if rename else name, entry)
+            if kept is not entry:
+                kept.captions += entry.captions
+                for other in entry.splits:
+                    kept.assign(other)
 
     def where(self, position: int | str) -> str:
         return f"{self.path}, {self.unit} {position}"
@@ -88,6 +121,11 @@ class Listing:
                 "or name another column with --split-column."
             )
         return split
+
+
+def is_flagged(record: dict) -> bool:
+    """VizWiz marks spam, and a canned sentence about an image too poor to describe."""
+    return any(record.get(key) is True for key in _FLAGS)
 
 
 def excerpt(value: object) -> str:

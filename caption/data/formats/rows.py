@@ -1,7 +1,8 @@
 """Splitting delimited text into cells.
 
 Unlike the `csv` module, this treats a quote that does not enclose a whole cell as text, so that a caption
-such as `"Stop" says the sign` keeps its quotes and cannot swallow the rows after it.
+such as `"Stop" says the sign` keeps its quotes and cannot swallow the rows after it. That is why it is
+written here: `csv` and pandas lose such captions.
 """
 
 import re

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -89,6 +89,21 @@ def read(text: str, path: Path, layout: Layout, wanted: ColumnNames) -> Listing:
     columns, width = layout.columns, layout.width
     if [name.strip() for name in layout.header] == ["image_name", "comment_number", "comment"]:
         listing.format = "flickr30k"
+    if columns.split is None and layout.header:
+        body = (
+            [
+                cells
+                for line, cells in rows(text, layout.separator)
+                if line > layout.start and cells != layout.header
+            ]
+            if width > 2
+            else []
+        )
+        for index in set(range(width)) - {columns.image, *columns.captions}:
+            if splits.are_labels(cells[index] for cells in body if len(cells) > index):
+                columns = replace(columns, split=index)
+                listing.note_split_column(layout.header[index].strip())
+                break
     for rival in wanted.rivals_in(layout.header):
         listing.note(layout.start, f"the column {rival!r} is not read; --caption-column chooses it.")
     for line, cells in rows(text, layout.separator):

@@ -8,6 +8,7 @@ from caption.data.formats.listing import Listing, excerpt
 
 _NUMBERED = re.compile(r"([^\t#]+(?:#\w+)?#\d+)(?:\s+(.*))?")
 _PLAIN = re.compile(rf"([^\t]+?\.(?:{'|'.join(sorted(names.IMAGE_SUFFIXES))}))(?:\s+(.*))?", re.IGNORECASE)
+_BARE = re.compile(r"((?=\S*\d)[\w/-]+)\s+([^\W\d_][^\t]*)")
 _QUOTED = re.compile(r'"[^",]*(?:,|"")[^"]*(?:""[^"]*)*"')
 _FORMATS = {"flickr8k.token.txt": "flickr8k", "results_20130124.token": "flickr30k"}
 
@@ -30,11 +31,17 @@ def is_plain(text: str) -> bool:
     return 2 * sum(bool(_PLAIN.fullmatch(line)) for line in lines) >= len(lines) > 0
 
 
+def is_bare(text: str) -> bool:
+    """Whether all its lines start with a name that has a digit and no suffix, and then white space and words."""
+    lines = first_lines(text)
+    return bool(lines) and all(map(_BARE.fullmatch, lines))
+
+
 def read(text: str, path: Path, numbered: bool) -> Listing:
     listing = Listing(_FORMATS.get(path.name.lower(), "tokens"), path)
-    rows = []
+    rows, plain = [], _PLAIN if numbered or is_plain(text) else _BARE
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if match := (numbered and _NUMBERED.fullmatch(line)) or _PLAIN.fullmatch(line):
+        if match := (numbered and _NUMBERED.fullmatch(line)) or plain.fullmatch(line):
             rows.append((number, match[1], match[2] or ""))
         elif line:
             listing.note(number, f"{excerpt(line)} is not an image's name and a caption; left out.")

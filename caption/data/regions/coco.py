@@ -9,8 +9,8 @@ import numpy as np
 
 from caption.base.textfile import parse_json, read_text
 from caption.data.dataset import Example
-from caption.data.regions.coco_words import first_namings
-from caption.data.regions.masks import Mentions, blank_mask, box_mask, reading
+from caption.data.regions.coco_words import first_namings, namings
+from caption.data.regions.masks import Mention, Mentions, blank_mask, box_mask, reading
 from caption.text.tokenisers import tokenise
 
 _KIND = "COCO instances"
@@ -34,14 +34,23 @@ class CocoRegions:
         image = self._images.get(example.name)
         if image is None:
             return []
-        namings = [first_namings(tokenise(text), image.instances) for text in example.captions]
+        firsts = [first_namings(tokenise(text), image.instances) for text in example.captions]
         with reading(image.file, _KIND):
-            masks = {name: self._draw(image, image.instances[name]) for name in set().union(*namings)}
+            masks = {name: self._draw(image, image.instances[name]) for name in set().union(*firsts)}
         found = [
-            (text, [(index, masks[name]) for name, index in named.items() if masks[name].any()])
-            for text, named in zip(example.captions, namings, strict=True)
+            (text, [Mention(index, masks[name], name) for name, index in named.items() if masks[name].any()])
+            for text, named in zip(example.captions, firsts, strict=True)
         ]
         return [(text, named) for text, named in found if named]
+
+    def absent(self, example: Example, text: str) -> list[bool] | None:
+        """For each object that `text` names: is it in neither the boxes nor the references? (CHAIR)"""
+        image = self._images.get(example.name)
+        if image is None:
+            return None
+        mentioned = (names for reference in example.captions for _, names in namings(tokenise(reference)))
+        present = set(image.instances).union(*mentioned)
+        return [present.isdisjoint(names) for _, names in namings(tokenise(text))]
 
 
 def find_coco(folder: Path, examples: Sequence[Example], shape: str) -> CocoRegions | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from caption.text.tokenisers import tokenise
 
-# Beside the category's own name. Plurals are made by rule.
+# Beside the category's own name. Plurals are matched by their stems.
 SYNONYMS = {
     "person": "man, woman, boy, girl, child, kid, baby, toddler, infant, teenager, teen, adult, guy, lady, "
     "gentleman, male, female, player, skier, snowboarder, surfer, skateboarder, skater, rider, biker, "
@@ -66,6 +66,36 @@ SYNONYMS = {
     "hair drier": "hair dryer, hairdryer, blow dryer",
     "toothbrush": "tooth brush",
 }
+CATEGORIES = (
+    *SYNONYMS,
+    *(
+        "stop sign",
+        "bench",
+        "elephant",
+        "zebra",
+        "giraffe",
+        "kite",
+        "bottle",
+        "fork",
+        "knife",
+        "spoon",
+        "bowl",
+    ),
+    *(
+        "banana",
+        "apple",
+        "orange",
+        "broccoli",
+        "carrot",
+        "pizza",
+        "bed",
+        "mouse",
+        "keyboard",
+        "toaster",
+        "sink",
+    ),
+    *("book", "clock", "vase", "scissors"),
+)
 # These hold a category's word without naming it.
 _OTHER_THINGS = (
     "toilet paper, train station, train track, bus stop, bus station, ski slope, ski lift, ski pole, "
@@ -85,82 +115,77 @@ _AFTER_FRUIT = {
     "slice",
     "slices",
 }  # not the colour
-_IRREGULAR = {
-    "person": "people",
-    "child": "children",
-    "goose": "geese",
-    "mouse": "mice",
-    "knife": "knives",
-    "calf": "calves",
-    "ox": "oxen",
-    "bus": "busses",
+_IRREGULAR = {  # the plurals that a stemmer does not know
+    **{"people": "person", "children": "child", "geese": "goose", "mice": "mouse", "oxen": "ox"},
+    **{"knives": "knife", "calves": "calf", "buses": "bus", "busses": "bus"},
 }
 
 Phrase = tuple[str, ...]
 
 
-def first_namings(words: Sequence[str], categories: Collection[str]) -> dict[str, int]:
-    """Where each of `categories` is first named, in order of naming. The longest phrase wins."""
-    phrases = _phrases(frozenset(categories).difference(SYNONYMS))
-    longest = 2 + max((name.count(" ") for name in categories), default=0)
-    found: dict[str, int] = {}
-    index = 0
+def namings(words: Sequence[str], others: Collection[str] = ()) -> list[tuple[int, set[str]]]:
+    """Each place where COCO's categories or `others` are named, with those that it may mean.
+
+    The longest phrase wins.
+    """
+    phrases = _phrases(frozenset(others).difference(CATEGORIES))
+    longest = 2 + max((name.count(" ") for name in others), default=0)
+    found, index = [], 0
     while index < len(words):
-        options = (tuple(words[index : index + length]) for length in range(longest, 0, -1))
-        phrase = next((option for option in options if option in phrases), ())
+        options = (words[index : index + length] for length in range(longest, 0, -1))
+        phrase = next((option for option in options if _key(option) in phrases), ())
         if phrase and not _describes_next(phrase, words[index + len(phrase) :], phrases):
-            for name in sorted(phrases[phrase]):
-                if name in categories:
-                    found.setdefault(name, index)
-                    break
+            found.append((index, phrases[_key(phrase)]))
         index += len(phrase) or 1
+    return [(index, names) for index, names in found if names]
+
+
+def first_namings(words: Sequence[str], categories: Collection[str]) -> dict[str, int]:
+    """Where each of `categories` is first named, in order of naming."""
+    found: dict[str, int] = {}
+    for index, names in namings(words, categories):
+        if present := names.intersection(categories):
+            found.setdefault(min(present), index)
     return found
 
 
-def _describes_next(phrase: Phrase, rest: Sequence[str], phrases: dict[Phrase, set[str]]) -> bool:
+def _describes_next(phrase: Sequence[str], rest: Sequence[str], phrases: dict[Phrase, set[str]]) -> bool:
     if not rest or len(phrase) > 1:
         return False
     if phrase[0] == "orange":
         return rest[0] not in _AFTER_FRUIT
-    return phrase[0] in _MODIFIERS and (
-        (rest[0],) in phrases or any(rest[0] in _forms(word) for word in _MODIFIED)
-    )
+    following = _key(rest[:1])
+    return phrase[0] in _MODIFIERS and (following in phrases or any(following in _keys(w) for w in _MODIFIED))
 
 
 @functools.lru_cache(maxsize=256)
 def _phrases(others: frozenset[str]) -> dict[Phrase, set[str]]:
     """The categories that each phrase may name, with `others` known by their own names alone."""
-    phrases = dict(_listed_phrases())
-    for name in others:
-        for phrase in _spellings(name):
-            phrases[phrase] = phrases.get(phrase, set()) | {name}
+    phrases: dict[Phrase, set[str]] = {
+        key: set() for text in _OTHER_THINGS.split(", ") for key in _keys(text)
+    }
+    for name in (*CATEGORIES, *others):
+        for text in (name, *SYNONYMS.get(name, "").split(", ")):
+            for key in _keys(text):
+                phrases.setdefault(key, set()).add(name)
     return phrases
+
+
+def _keys(text: str) -> list[Phrase]:
+    """A name as it is written, and as its plural would be known."""
+    words = tokenise(text.replace("_", " "))
+    return [_key(words), (*words[:-1], _plural_key(words[-1]))] if words else []
+
+
+def _key(words: Sequence[str]) -> Phrase:
+    """Only what may be a plural is stemmed: `skiing` and `training` name no skis and no train."""
+    *start, last = "-".join(words).split("-")
+    last = _IRREGULAR.get(last, last.removesuffix("men") + "man" if last.endswith("men") else last)
+    return *start, _plural_key(last) if last.endswith("s") else last
 
 
 @functools.cache
-def _listed_phrases() -> dict[Phrase, set[str]]:
-    phrases: dict[Phrase, set[str]] = {
-        p: set() for text in _OTHER_THINGS.split(", ") for p in _spellings(text)
-    }
-    for name, synonyms in SYNONYMS.items():
-        for text in (name, *synonyms.split(", ")):
-            for phrase in _spellings(text):
-                phrases.setdefault(phrase, set()).add(name)
-    return phrases
+def _plural_key(word: str) -> str:
+    from nltk.stem.snowball import EnglishStemmer
 
-
-def _spellings(text: str) -> list[Phrase]:
-    words = tokenise(text.replace("_", " "))
-    spaced = [(*words[:-1], last) for last in _forms(words[-1])] if words else []
-    return spaced + [("-".join(phrase),) for phrase in spaced]
-
-
-def _forms(word: str) -> set[str]:
-    """The singular and its plurals."""
-    if word.endswith("man"):
-        plural = word[:-3] + "men"
-    elif word.endswith("y") and not word.endswith(("ay", "ey", "oy", "uy")):
-        plural = word[:-1] + "ies"
-    else:
-        plural = word + ("es" if word.endswith(("s", "x", "ch", "sh")) else "s")
-    return {word, plural, _IRREGULAR.get(word, word)}
+    return EnglishStemmer().stem(word) + "+s"

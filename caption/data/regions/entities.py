@@ -9,7 +9,7 @@ import numpy as np
 
 from caption.base.textfile import read_text
 from caption.data.dataset import Example
-from caption.data.regions.masks import Mentions, box_mask, reading
+from caption.data.regions.masks import Mention, Mentions, box_mask, reading
 from caption.text.tokenisers import tokenise
 from caption.text.treebank import BRACKETS
 
@@ -36,16 +36,21 @@ class EntityRegions:
         masks = _masks(files[1])
         found: Mentions = []
         for line in read_text(files[0]).split("\n"):
-            named: dict[str, tuple[int, np.ndarray]] = {}
+            named: dict[str, Mention] = {}
             for phrase in _PHRASE.finditer(line):
                 entity = phrase[1]
                 if entity in masks and entity not in named and _last_word(phrase[2]) is not None:
                     index = _last_word(_plain(line[: phrase.end()]))
                     assert index is not None
-                    named[entity] = (index, masks[entity])
+                    named[entity] = Mention(index, masks[entity], _category(phrase[0]))
             if named:
                 found.append((_plain(line), list(named.values())))
         return found
+
+
+def _category(phrase: str) -> str:
+    kind = phrase.split()[0].split("/")[2]
+    return "person" if kind == "people" else kind
 
 
 def _plain(line: str) -> str:

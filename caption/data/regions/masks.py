@@ -4,13 +4,26 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from caption.base.limits import MAX_PIXELS
 from caption.errors import CaptionError
 
-Mentions = list[tuple[str, list[tuple[int, np.ndarray]]]]
+
+class Mention(tuple[int, np.ndarray]):
+    """The pair (a word's index, the mask of the region that it names), with the kind of thing that it is."""
+
+    category: str
+
+    def __new__(cls, index: int, mask: np.ndarray, category: str) -> Self:
+        mention = super().__new__(cls, (index, mask))
+        mention.category = category
+        return mention
+
+
+Mentions = list[tuple[str, list[Mention]]]
 
 
 def blank_mask(width: float, height: float) -> np.ndarray:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from caption.base.textfile import read_json
 from caption.data.dataset import Example
-from caption.data.regions.masks import Mentions, box_mask, reading
+from caption.data.regions.masks import Mention, Mentions, box_mask, reading
 from caption.text.tokenisers import tokenise
 
 _KIND = "scene regions"
@@ -38,7 +38,7 @@ class SceneRegions:
             for phrase, mask in masks.items():
                 starts = [i for i in range(len(words)) if words[i : i + len(phrase)] == phrase]
                 if starts:
-                    named.append((starts[0], mask))
+                    named.append(Mention(starts[0], mask, " ".join(phrase)))
             if named:
                 found.append((text, sorted(named, key=lambda mention: mention[0])))
         return found

@@ -54,7 +54,9 @@ class Recurrent(Decoder):
         used = super().uses(settings)
         if SCORES.chosen(settings).same_width:  # whatever the readout
             used = used - {"annotation_size"} | {"score"}
-        summed = any(getattr(part, "summed", False) for part in READOUTS.chosen(settings).inner_parts(settings))
+        summed = any(
+            getattr(part, "summed", False) for part in READOUTS.chosen(settings).inner_parts(settings)
+        )
         return used - {"direct"} if summed else used
 
     def __init__(self, settings: RecurrentOptions, channels: int, words: int) -> None:

@@ -1,44 +1,66 @@
 """Image networks from timm and from Hugging Face."""
 
+import functools
+import math
+import re
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from caption.config.settings import EncoderSettings
 from caption.errors import CaptionError, unknown
 from caption.model.encoders.backbones import Backbone
 
+TIMM = r"^(hf[-_]hub:)?timm/"  # as the hub names timm's own models
+
 
 class TimmBackbone(Backbone):
     Options = EncoderSettings
+
+    @classmethod
+    def uses(cls, settings: Any) -> set[str]:
+        normed = _loses_norm(re.sub(TIMM, "", settings.encoder), settings.stage)
+        return super().uses(settings) - (set() if normed else {"final_norm"})
 
     def __init__(self, settings: EncoderSettings) -> None:
         super().__init__(settings)
         fetch = settings.pretrained
         import timm
 
-        name = settings.encoder
+        name = re.sub(TIMM, "", settings.encoder)
         if not timm.is_model(name):
             raise unknown("encoder", name, _near_models(name))
         try:
             config = timm.models.get_pretrained_cfg(name)
         except RuntimeError as error:
             raise unknown("encoder", name, timm.list_pretrained(name.split(".")[0] + ".*")) from error
-        options: dict[str, Any] = {"features_only": True, "out_indices": (settings.stage,)}
-        if config and config.fixed_input_size:
-            options["img_size"] = settings.image_size
+        options = {"img_size": settings.image_size} if config and config.fixed_input_size else {}
+        normed = settings.final_norm and _loses_norm(name, settings.stage)
+
+        def create(pretrained: bool) -> Any:
+            if normed:
+                whole = timm.create_model(name, pretrained, **options)
+                return timm.models._features.FeatureGetterNet(whole, (settings.stage,), norm=True)
+            return timm.create_model(
+                name, pretrained, features_only=True, out_indices=(settings.stage,), **options
+            )
+
         try:
-            self.network = timm.create_model(name, pretrained=False, **options)
+            self.network = create(False)
         except (AssertionError, IndexError, RuntimeError, TypeError) as error:
             raise CaptionError(
                 f"{name} gives no feature map at --stage {settings.stage} ({error}). Try --stage -1."
             ) from error
         if fetch:
             try:
-                self.network = timm.create_model(name, pretrained=True, **options)
+                self.network = create(True)
             except Exception as error:
                 raise _unreachable(name, error) from error
         self.fetched = fetch
+        if fetch and config and config.hf_hub_id:
+            self.revision = _revision(config.hf_hub_id.rstrip("/"), "model.safetensors")
         if config:
             self.mean, self.std = config.mean, config.std
         self.channels_last = "NHWC" in str(getattr(self.network, "output_fmt", ""))
@@ -59,11 +81,12 @@ class HubBackbone(Backbone):
     """A vision model of the transformers library. Code that comes with a model is never run."""
 
     Options = EncoderSettings
+    ignores = ("final_norm",)
 
     def __init__(self, settings: EncoderSettings) -> None:
         super().__init__(settings)
         fetch = settings.pretrained
-        name = settings.encoder
+        name = re.sub(r"^hf[-_]hub:", "", settings.encoder)
         try:
             import transformers
         except ImportError as error:
@@ -73,7 +96,14 @@ class HubBackbone(Backbone):
         try:
             processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
             if fetch:
-                network = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+                network, loading = transformers.AutoModel.from_pretrained(
+                    name, trust_remote_code=False, output_loading_info=True
+                )
+                # What the checkpoint lacks, such as ViT's pooler, starts random: it would change the cache's key.
+                for key, weight in network.named_parameters():
+                    if key in loading["missing_keys"]:
+                        weight.data.zero_()
+                self.revision = _revision(name, "config.json")
             else:
                 config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
                 network = transformers.AutoModel.from_config(config, trust_remote_code=False)
@@ -89,14 +119,47 @@ class HubBackbone(Backbone):
 
     def forward(self, pixels: Tensor) -> Tensor:
         config = self.network.config
+        options: dict[str, Any] = {}
         resized = hasattr(config, "patch_size") and pixels.shape[-1] != getattr(config, "image_size", 0)
-        options = {"interpolate_pos_encoding": True} if resized and "dino" not in config.model_type else {}
+        if resized and "dino" not in config.model_type:
+            options["interpolate_pos_encoding"] = True
+        if (
+            config.model_type == "vit_mae"
+        ):  # it would hide three quarters of the patches, and shuffle the rest
+            config.mask_ratio, patches = 0.0, (pixels.shape[-1] // config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=pixels.device).expand(len(pixels), -1).float()
         output = self.network(pixel_values=pixels, output_hidden_states=self.stage != -1, **options)
         features = output.last_hidden_state if self.stage == -1 else output.hidden_states[len(self.stages)]
         if features.dim() == 4:
             return features
-        side = pixels.shape[-1] // config.patch_size  # class and register tokens come first
+        # Class and register tokens come first. Swin and ConvNeXt halve their grid at each stage.
+        side = (
+            math.isqrt(features.shape[1])
+            if hasattr(config, "depths")
+            else pixels.shape[-1] // config.patch_size
+        )
         return features[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+
+
+@functools.cache
+def _loses_norm(name: str, stage: int) -> bool:
+    """Whether this is a transformer's last stage, which timm's `features_only` cuts off before its norm."""
+    import timm
+
+    try:
+        with torch.device("meta"):
+            outline = timm.create_model(name, features_only=True, out_indices=(stage,))
+    except Exception:  # building it in earnest names the cause
+        return False
+    return hasattr(outline, "norm") and stage in (-1, len(outline.feature_info) - 1)
+
+
+def _revision(repository: str, file: str) -> str:
+    """The commit from which the hub's cache holds a model; nothing for a folder."""
+    from huggingface_hub import try_to_load_from_cache
+
+    found = None if Path(repository).is_dir() else try_to_load_from_cache(repository, file)
+    return Path(found).parent.name if isinstance(found, str) else ""
 
 
 def _near_models(name: str) -> list[str]:
@@ -117,4 +180,4 @@ def _unreachable(name: str, error: Exception) -> CaptionError:
 
 
 def backbone_for(name: str) -> type[Backbone]:
-    return HubBackbone if "/" in name else TimmBackbone
+    return HubBackbone if "/" in re.sub(TIMM, "", name) else TimmBackbone

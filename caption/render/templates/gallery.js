@@ -22,29 +22,51 @@
     [x + left * width, y + top * height, (right - left) * width, (bottom - top) * height];
   const rgb = (colour) => `rgb(${colour.join(",")})`;
 
-  // A canvas whose opacity is the word's attention.
+  // Each pixel's light from 0 to 255, as the red of RGBA data.
   function light(entry, word, view, size) {
-    const mask = Object.assign(element("canvas"), size);
-    const context = mask.getContext("2d");
-    if (entry.boxes) {
-      context.rect(...view);
-      context.clip();
-      context.globalCompositeOperation = "lighter";
-      context.globalAlpha = 1 / entry.boxes[word].length;
-      for (const box of entry.boxes[word]) context.fillRect(...place(box, view));
-      return mask;
+    const context = Object.assign(element("canvas"), size).getContext("2d");
+    const count = entry.grid ? entry.grid[0] * entry.grid[1] : (entry.locations ?? entry.boxes[word]).length;
+    const weights = entry.weights && atob(entry.weights);
+    const levels = Array.from({ length: count }, (_, index) =>
+      weights ? weights.charCodeAt(word * count + index) : 255 * (1 - index / count));
+    context.rect(...view);
+    context.clip();
+    if (entry.grid) {
+      const [height, width] = entry.grid;
+      const grid = Object.assign(element("canvas"), { width, height });
+      const cells = Uint8ClampedArray.from(levels.flatMap((level) => [level, 0, 0, 255]));
+      grid.getContext("2d").putImageData(new ImageData(cells, width), 0, 0);
+      context.imageSmoothingQuality = "high";
+      context.drawImage(grid, ...view);
+    } else {
+      context.globalCompositeOperation = "lighten";
+      (entry.locations ?? entry.boxes[word]).forEach((box, index) => {
+        context.fillStyle = rgb([levels[index], 0, 0]);
+        context.fillRect(...place(box, view));
+      });
     }
-    const [height, width] = entry.grid;
-    const levels = atob(entry.weights);
-    const cells = new ImageData(width, height);
-    for (let cell = 0; cell < width * height; cell++) {
-      cells.data[4 * cell + 3] = levels.charCodeAt(word * width * height + cell);
+    return context.getImageData(0, 0, size.width, size.height).data;
+  }
+
+  // As Paint.on in paints.py.
+  function colourIn(picture, levels, line) {
+    const { data, width } = picture;
+    const peak = levels.reduce((most, level, at) => (at % 4 ? most : Math.max(most, level)), 0);
+    const inside = (at) => levels[at] >= peak / 2;
+    const near = (at, reach) => [-width, width].some((step) => inside(at + 4 * reach * step))
+      || [-reach, reach].some((step) => (at / 4 % width) + step >= 0 && (at / 4 % width) + step < width && inside(at + 4 * step));
+    for (let at = 0; at < data.length; at += 4) {
+      const grey = 0.299 * data[at] + 0.587 * data[at + 1] + 0.114 * data[at + 2];
+      const ink = 4 * levels[at];
+      const opacity = paint.inks[ink + 3] / 255;
+      const edge = paint.outline && peak >= paint.faint && !inside(at) && (near(at, line) ? paint.mark : near(at, 2 * line) && [0, 0, 0]);
+      for (let channel = 0; channel < 3; channel++) {
+        const own = grey + paint.colour * (data[at + channel] - grey);
+        const ground = paint.black + own * (paint.white - paint.black) / 255;
+        data[at + channel] = edge ? edge[channel] : ground + opacity * (paint.inks[ink + channel] - ground);
+      }
     }
-    const grid = Object.assign(element("canvas"), { width, height });
-    grid.getContext("2d").putImageData(cells, 0, 0);
-    context.imageSmoothingQuality = "high";
-    context.drawImage(grid, ...view);
-    return mask;
+    return picture;
   }
 
   function drawPath(context, entry, word, view, line) {
@@ -74,19 +96,10 @@
     if (word === null) return;
     context.drawImage(photo, ...whole);
     const view = place(entry.view, whole);
-    const lit = light(entry, word, view, { width, height });
-    const through = lit.getContext("2d");
-    context.fillStyle = `rgba(255,255,255,${paint.glow})`;
-    context.fillRect(...whole);
-    through.globalAlpha = 1;
-    through.globalCompositeOperation = "source-in";
-    through.drawImage(canvas, 0, 0);
-    context.drawImage(photo, ...whole);
-    context.fillStyle = `rgba(0,0,0,${1 - paint.shade})`;
-    context.fillRect(...whole);
-    context.drawImage(lit, 0, 0);
-
     const line = SIDE / 140;
+    const levels = light(entry, word, view, { width, height });
+    context.putImageData(colourIn(context.getImageData(...whole), levels, line), 0, 0);
+
     context.strokeStyle = "#aaa";
     context.lineWidth = 1;
     if (entry.view.join() !== "0,0,1,1") context.strokeRect(...view);

@@ -126,7 +126,7 @@ class Encoder(nn.Module):
         if not self.built_in:  # its code may change while its weights do not
             size = self.transform.size
             probe = (torch.arange(3 * size * size) ** 2 % 251).byte().view(1, 3, size, size)
-            digest.update(self.extract(probe).cpu().numpy())
+            digest.update(_bytes(self.extract(probe)))
         return digest.hexdigest()[:24]
 
 

@@ -1,0 +1,32 @@
+"""Compare models in one HTML report."""
+
+from typing import Any
+
+import caption
+from caption.cli import flags
+from caption.cli.printing import print_line
+
+USAGE = "MODEL... --data PATH --out FILE.html"
+
+
+def add_flags(parser: flags.Options) -> None:
+    flags.path(parser, "models", "MODEL", flags.MODEL, nargs="+")
+    flags.path(
+        parser, "--out", "FILE.html", "the report; .md, .tex and .csv tables go beside it", required=True
+    )
+    flags.look_options(parser)
+    flags.evaluation_options(parser)
+
+
+def run(options: dict[str, Any]) -> None:
+    report = caption.compare(**options)
+    print_line(report.conditions)
+    for group in report.groups:
+        bleu, cider = ("{:.1f} [{:.1f}, {:.1f}]".format(*group.metrics[name]) for name in ("bleu4", "cider"))
+        print_line(
+            f"{group.name}: BLEU-4 {bleu}, CIDEr {cider} ({group.mode}, {group.encoder}, seeds {group.seeds})"
+        )
+    for pair in report.differences:
+        change, _, _, p = pair.metrics["cider"]
+        print_line(f"{pair.a} minus {pair.b}: CIDEr {change:+.1f}, p = {p:.3f}")
+    print_line(options["out"])

@@ -1,0 +1,79 @@
+"""Caption images and draw their attention."""
+
+from typing import TYPE_CHECKING, Any
+
+import caption
+from caption.cli import flags
+from caption.cli.printing import print_json, print_line
+from caption.errors import CaptionError
+from caption.render.looks import FORMATS
+
+if TYPE_CHECKING:
+    import numpy as np
+
+USAGE = "IMAGE_OR_FOLDER..."
+
+
+def add_flags(parser: flags.Options) -> None:
+    flags.path(parser, "paths", "IMAGE_OR_FOLDER", "what to caption", nargs="+")
+    flags.path(parser, "--model", "MODEL", flags.MODEL + "; default: flickr8k-soft")
+    parser.add_argument("--attend", metavar="TEXT", help="show the attention for this caption of your own")
+    parser.add_argument("--n-best", type=int, metavar="N", help="give this many captions of each image")
+    flags.path(parser, "--overlay", "DIR", "write each image's attention overlay here")
+    doc = "of the overlays; may be repeated (default: png)"
+    parser.add_argument("--format", dest="formats", action="append", choices=FORMATS, help=doc)
+    flags.look_options(parser)
+    flags.path(parser, "--page", "FILE.html", "write an interactive page")
+    flags.path(parser, "--csv", "FILE", "write a table of the captions")
+    flags.path(parser, "--text", "DIR", "write a text file for each image here")
+    flags.switch(parser, "--json", "print a line of JSON for each image")
+    flags.switch(parser, "--maps", "print JSON with the attention and any posterior, words x rows x columns")
+    flags.device_options(parser, cache=False)
+    flags.search_options(parser)
+
+
+def run(options: dict[str, Any]) -> None:
+    maps = options.pop("maps", False)
+    as_json = options.pop("json", False) or maps
+    if "formats" in options and "overlay" not in options:
+        raise CaptionError("--format is the format of the overlays. Say where they go with --overlay DIR.")
+    results = caption.describe(**options)
+    try:
+        for result in results:
+            if as_json:
+                others = [_record(one, maps) for one in result.alternatives]
+                line = {"image": str(result.image), **_record(result, maps), "mode": result.mode}
+                print_json(line | ({"alternatives": others} if others else {}))
+                continue
+            for one in (result, *result.alternatives):
+                notes = [one.mode] * (one.mode != "expectation") + ["cut off"] * one.cut_off
+                print_line(one.image, one.text, *(f"[{note}]" for note in notes))
+    except BrokenPipeError:  # the reader has had enough, but the files are still wanted
+        for _ in results if options.keys() & {"overlay", "page", "csv", "text"} else ():
+            pass
+        raise
+
+
+def _record(result: "caption.Description", maps: bool) -> dict[str, Any]:
+    line = {
+        "caption": result.text,
+        "words": result.words,
+        "log_prob": result.log_prob,
+        "cut_off": result.cut_off,
+    }
+    if not maps:
+        return line
+    line["attention"] = _listed(result.attention, 6)
+    if result.posterior is not None:
+        line["posterior"] = _listed(result.posterior, 6)
+    if result.hard:
+        line["cells"] = [divmod(int(used.argmax()), used.shape[1]) for used in result.used]
+    if result.boxes is not None:
+        line["boxes"] = _listed(result.boxes, 4)
+    if result.extras:
+        line["extras"] = {name: _listed(values, 6) for name, values in result.extras.items()}
+    return line
+
+
+def _listed(values: "np.ndarray", digits: int) -> Any:
+    return values.astype(float).round(digits).tolist()

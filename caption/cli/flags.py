@@ -1,0 +1,109 @@
+"""The flags that several commands share."""
+
+import argparse
+from collections.abc import Iterable
+from dataclasses import Field, fields
+from typing import Any
+
+import shtab
+
+from caption.config.options import flag
+from caption.config.registry import TABLES
+from caption.config.settings import SearchSettings
+from caption.render.looks import SHOWN, STYLES
+
+Options = argparse.ArgumentParser
+MODEL = "a run's folder, a saved model, or a bundled one (flickr8k-soft, flickr8k-hard)"
+
+
+def path(parser: Options, name: str, metavar: str, doc: str, **more: Any) -> None:
+    parser.add_argument(name, metavar=metavar, help=doc, **more).complete = shtab.FILE  # type: ignore[attr-defined]
+
+
+def switch(parser: Any, name: str, doc: str) -> None:
+    parser.add_argument(name, action="store_true", help=doc)
+
+
+def settings(parser: Options, title: str, specs: Iterable[Field], defaults: bool = True) -> None:
+    section = parser.add_argument_group(f"{title} settings")
+    for spec in specs:
+        doc, choices = spec.metadata["doc"], spec.metadata["choices"]
+        doc += f" {', '.join(TABLES[spec.name])}" if spec.name in TABLES else ""
+        doc += f" (default: {spec.default})" if defaults and spec.default != "" else ""
+        doc = doc.replace("%", "%%")
+        if isinstance(spec.default, bool):
+            section.add_argument(flag(spec.name), action=argparse.BooleanOptionalAction, help=doc)
+        else:
+            metavar = None if choices else {int: "N", float: "X", str: "NAME"}[type(spec.default)]  # type: ignore[index]
+            section.add_argument(
+                flag(spec.name),
+                type=str.lower if choices else type(spec.default),
+                choices=choices or None,
+                metavar=metavar,
+                help=doc,
+            )
+
+
+def data_options(parser: Options, name: str = "--data") -> None:
+    path(
+        parser,
+        name,
+        "PATH",
+        "a data set's folder or caption file",
+        **({"required": True} if name[0] == "-" else {}),
+    )
+    path(parser, "--images", "DIR", "where the images are, if not with the captions")
+    for column in ("image", "caption", "split"):
+        parser.add_argument(f"--{column}-column", metavar="NAME", help=f"the column that holds the {column}")
+    parser.add_argument("--encoding", metavar="NAME", help="of the caption file, if it cannot be told")
+
+
+def device_options(parser: Options, cache: bool = True) -> None:
+    parser.add_argument("--device", metavar="D", help="auto (the default), cpu, cuda, cuda:1 or mps")
+    if cache:
+        path(parser, "--cache", "DIR", "for features (default: $CAPTION_CACHE, else the user's cache folder)")
+
+
+def search_options(parser: Options) -> None:
+    settings(parser, "search", fields(SearchSettings), defaults=False)
+    parser.add_argument("--search-seed", type=int, metavar="N", help="for sampled words and locations")
+
+
+def split_options(parser: Options) -> None:
+    data_options(parser)
+    parser.add_argument(
+        "--split", choices=("train", "val", "test"), help="default: test, or val if there is none"
+    )
+
+
+def evaluation_options(parser: Options) -> None:
+    split_options(parser)
+    parser.add_argument("--limit", type=int, metavar="N", help="take the first N images")
+    parser.add_argument("--regions", choices=("box", "mask"), help="COCO's regions for attention correctness")
+    parser.add_argument(
+        "--deletion",
+        action=argparse.BooleanOptionalAction,
+        help="the deletion test (default: where regions are known)",
+    )
+    switch(parser, "--skip-bad-images", "leave out images that cannot be read")
+    device_options(parser)
+    search_options(parser)
+
+
+def score_options(parser: Options) -> None:
+    parser.add_argument(
+        "--meteor", action=argparse.BooleanOptionalAction, help="default: where it is installed"
+    )
+    parser.add_argument(
+        "--nltk-bleu",
+        action=argparse.BooleanOptionalAction,
+        help="add nltk's BLEU (default: with its tokeniser)",
+    )
+    switch(parser, "--json", "print JSON")
+
+
+def look_options(parser: Options) -> None:
+    parser.add_argument("--style", choices=STYLES, help=f"how attention is painted (default: {STYLES[0]})")
+    parser.add_argument(
+        "--show", choices=SHOWN, help="which map (default: the posterior, if the model has one)"
+    )
