@@ -2,6 +2,7 @@ import pytest
 from support import TINY
 
 import caption
+from caption.cli.main import main
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,3 +24,15 @@ def runs(scenes, tmp_path_factory, private_cache):
     return {
         name: caption.train(scenes, folder / name, preset=name, **TINY).folder for name in ("soft", "hard")
     }
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        result = main([str(one) for one in arguments])
+        captured = capsys.readouterr()
+        assert result == code, captured.err
+        return captured
+
+    return call

@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from caption.config.settings import Settings, flag
-from caption.text.vocabulary import END, Vocabulary
+from caption.config.options import flag
+from caption.config.registry import MECHANISMS
+from caption.config.settings import settings_from
+from caption.features.encoder import Encoder
 from caption.inference.captioner import Captioner
 from caption.inference.checkpoint import read_checkpoint
-from caption.model.decoders import DECODERS
-from caption.features.encoder import Encoder
-from caption.model.attention.scores import SCORES
-from caption.model.attention.windows import WINDOWS
-from caption.training.batches import make_batch
+from caption.model.batches import make_batch
+from caption.text.vocabulary import END, Vocabulary
 from caption.training.objective import Likelihood
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -27,18 +26,45 @@ SMALL = {
     "attention_size": 6,
     "annotation_size": 10,
 }
+PLAIN = {"direct": False, "mean_feeding": False}  # the papers' own equations
 TINY = SMALL | {"epochs": 2, "batch_size": 4, "min_count": 1, "max_length": 8, "precision": "float32"}
 TINY |= {"monitor": False, "device": "cpu"}
+MARGINAL = {"decoder": "luong", "readout": "hard", "estimator": "marginal"}
 GRID = (4, 5)  # not square, so that swapped axes show
 CAPTIONS = [[[4, 5, 6, END], [7, END]], [[5, 8, 4, 4, 6, END]], [[6, END], [8, 7, END], [4, 5, 7, END]]]
+
+
+def combinations(choices, kinds):
+    """Every way to choose the parts of these kinds, and the parts that those build in turn."""
+    if not kinds:
+        yield choices
+        return
+    for name in MECHANISMS[kinds[0]].built_in:
+        yield from combinations(choices | {kinds[0]: name}, (*kinds[1:], *MECHANISMS[kinds[0]][name].parts))
+
+
+# An estimator meets every window and both decoders, but only the paper's meets every score as well.
 COMBINATIONS = [
-    {"decoder": decoder, "readout": readout, "score": score, "window": window}
-    for decoder in DECODERS
+    one
+    for one in combinations({}, ("decoder",))
+    if one.get("estimator", "reinforce") == "reinforce" or one["score"] == "concat"
+]
+COMBINATIONS += [
+    {
+        "decoder": decoder,
+        "readout": readout,
+        "direct": direct,
+        "mean_feeding": direct,
+        "smoothing": 0.2 * direct,
+    }
+    for decoder in MECHANISMS["decoder"].built_in
     for readout in ("soft", "hard")
-    for score in SCORES
-    for window in WINDOWS
-] + [{"decoder": decoder, "readout": readout} for decoder in DECODERS for readout in ("glimpse", "none")]
-every_combination = pytest.mark.parametrize("choices", COMBINATIONS, ids=lambda one: "-".join(one.values()))
+    for direct in (True, False)
+]
+COMBINATIONS += [MARGINAL | {"feed": feed} for feed in ("nothing", "posterior")]
+every_combination = pytest.mark.parametrize(
+    "choices", COMBINATIONS, ids=lambda one: "-".join(map(str, one.values()))
+)
 
 
 def flags(settings):
@@ -52,12 +78,14 @@ def flags(settings):
 
 def tiny_model(words=5, dtype=torch.float64, **changes):
     """Its weights are doubled, so that maps and captions are far from ties."""
-    settings = Settings(**SMALL | {"dropout": 0.0, "radius": 1, "precision": "float32"} | changes)
+    settings = settings_from(SMALL | PLAIN | {"dropout": 0.0, "radius": 1, "precision": "float32"} | changes)
     torch.manual_seed(0)
     model = Captioner(settings, Vocabulary(tuple(f"w{n}" for n in range(words))), Encoder(settings))
     for weight in model.decoder.parameters():
         weight.data *= 2
     model.decoder.to(dtype)
+    if model.estimator is not None:
+        model.estimator.to(dtype)
     return model.eval()
 
 
@@ -73,7 +101,7 @@ def batch_for(model, captions=CAPTIONS, features=None, sampled=True):
 
 def loss_and_gradients(model, batch, seed=0):
     torch.manual_seed(seed)
-    objective = Likelihood(model).to(model.device, model.decoder.embedding.weight.dtype)
+    objective = Likelihood(model)
     model.zero_grad()
     loss, _ = objective(batch)
     loss.backward()

@@ -9,7 +9,7 @@ from caption.cli import flags
 from caption.cli.printing import print_line
 from caption.config.presets import PRESETS
 from caption.config.registry import added_parts
-from caption.config.settings import GROUPS, Settings
+from caption.config.settings import GROUPS
 
 USAGE = "--data PATH --out RUN"
 
@@ -25,14 +25,12 @@ def add_flags(parser: flags.Options) -> None:
     )
     flags.switch(parser, "--overwrite", "discard the run that is in --out")
     flags.device_options(parser)
-    for group in GROUPS:
-        flags.settings(parser, str(group.__doc__), fields(group))
-    listed = set(Settings.names())
-    for (kind, name), part in added_parts().items():
-        flags.settings(
-            parser, f"{kind} {name}", [one for one in fields(part.Options) if one.name not in listed]
-        )
-        listed.update(part.Options.names())
+    groups = {str(group.__doc__): group for group in GROUPS}
+    groups |= {f"{kind} {name}": part.Options for (kind, name), part in added_parts().items()}
+    listed: set[str] = set()
+    for title, group in groups.items():
+        flags.settings(parser, title, [spec for spec in fields(group) if spec.name not in listed])
+        listed.update(group.names())
 
 
 def run(options: dict[str, Any]) -> None:

@@ -23,6 +23,8 @@ def inert(settings: Group) -> dict[str, str]:
     chosen = [ENCODERS.chosen(settings), *decoding_parts(settings)]
     used = {name for part in chosen for name in part.uses(settings)}
     used -= {name for part in chosen for name in part.ignores}
+    if not any(part.kind == "estimator" or len(getattr(part, "modes", ())) > 1 for part in chosen):
+        owned.add("mode")
     names = ["encoder", "decoder", *(kind for kind in MECHANISMS if kind in used)]
     choices = " ".join(f"{flag(kind)} {getattr(settings, kind)}" for kind in names)
     return unmet(settings) | dict.fromkeys(sorted(owned - used), f"nothing in {choices} uses it")

@@ -61,7 +61,7 @@ class Group:
     """A subclass is a frozen dataclass without saying so, and its fields are made by `setting`."""
 
     def __init_subclass__(cls) -> None:
-        for name, value in vars(cls).items():
+        for name, value in list(vars(cls).items()):
             if isinstance(value, Field) and name not in cls.__annotations__:
                 cls.__annotations__[name] = type(value.default)
         dataclass(frozen=True, kw_only=True)(cls)

@@ -82,7 +82,9 @@ def report_tables(report: Report) -> Iterator[Table]:
         for group in report.groups
         if "chair_s" in group.intervals
     ]:
-        hint = "The share of a model's own captions (s), and of the objects in them (i), that name what is in "
+        hint = (
+            "The share of a model's own captions (s), and of the objects in them (i), that name what is in "
+        )
         hint += "neither the boxes nor the references. Lower is better."
         yield Table("Objects that are not there", ["Model", *CHAIR.values()], rows, hint)
     labels = {

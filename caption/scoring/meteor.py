@@ -14,6 +14,7 @@ from caption.errors import CaptionError
 START_SECONDS = 120.0  # the time limit is this, plus SECONDS_PER_IMAGE for each image
 SECONDS_PER_IMAGE = 0.05
 _COMMON = frozenset(("a", "an", "the", "of", "in", "on", "at", "to", "with", "and", "is", "are", "this"))
+_SHARED = ("a", "an", "in")  # with other languages, so they count half
 _JAVA_OPTIONS = ("-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-Dfile.encoding=UTF-8")
 
 
@@ -59,8 +60,8 @@ def is_english(references: Sequence[Sequence[str]]) -> bool:
     A handful of ASCII words is too few to tell by, and passes.
     """
     words = " ".join(text for own in references[:1000] for text in own).lower().split()
-    common = sum(word in _COMMON for word in words)
-    return common >= 0.12 * len(words) or (len(words) < 30 and "".join(words).isascii())
+    common = sum(word in _COMMON for word in words) - sum(word in _SHARED for word in words) / 2
+    return common >= 0.1 * len(words) or (len(words) < 30 and "".join(words).isascii())
 
 
 def _find_jar() -> Path:

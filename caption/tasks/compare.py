@@ -136,7 +136,11 @@ def _member(file: Path, device: str | torch.device, measure: Callable[[Captioner
     return Member(
         model.name,
         {key: value for key, value in asdict(settings).items() if key not in idle}
-        | {"data": origin.data or None, "init": origin.init or None, "version": origin.version or None},
+        | {
+            "data": origin.data or "not recorded",
+            "init": origin.init or "none",
+            "version": origin.version or "not recorded",
+        },
         (model.vocabulary.words, origin.recipe()),
         result,
         per_image,

@@ -118,7 +118,7 @@ def _deletions(
     model: Captioner, namings: list[Naming], features: Features, mode: str, seed: int
 ) -> Iterator[tuple[Naming, dict[str, float]]]:
     """The fall in each word's log-probability when its heaviest locations are blanked, or random ones."""
-    chance = np.random.default_rng(seed)
+    chance = np.random.default_rng(abs(seed))
     for start in range(0, len(namings), IMAGES_AT_ONCE):
         batch = namings[start : start + IMAGES_AT_ONCE]
         annotations = Annotations.of(features.annotations([one.image for one in batch]))

@@ -20,7 +20,7 @@ from caption.inference.description import Description
 from caption.inference.saved import DEFAULT_MODEL, load
 from caption.model.devices import enough_memory
 from caption.render.looks import FORMATS, Look
-from caption.tasks.inputs import name_unused_seed
+from caption.tasks.inputs import check_seed
 from caption.tasks.outputs import guard
 
 OVERLAY = ".attention."  # between an image's stem and its overlay's suffix
@@ -80,7 +80,7 @@ def describe(
         idle += ["n_best"] * (n_best != 1)
         name_inert(idle, dict.fromkeys(idle, "--attend gives the caption, so there is no search"))
         results = _attend_each(captioner, files, attend, search.get("mode"), search_seed, report)
-    name_unused_seed(search_seed, settings)
+    check_seed(search_seed, settings)
     with contextlib.ExitStack() as stack, enough_memory("--beam or --max-length"):
         gallery = table = None
         if page:

@@ -30,9 +30,9 @@ from caption.scoring.tallies import Resampled
 from caption.tasks.correctness import measure_grounding
 from caption.tasks.inputs import (
     Data,
+    check_seed,
     choose_split,
     dataset_files,
-    name_unused_seed,
     open_data,
     take_reading,
     unreadable,
@@ -100,7 +100,7 @@ def evaluate(
     with ranks.joined(pick_device(device)) as device:
         captioner = model if isinstance(model, Captioner) else load(model, device)
         settings, encoder = captioner.search_settings(**options), captioner.encoder
-        name_unused_seed(search_seed, settings)
+        check_seed(search_seed, settings)
         paths = [example.path for example in examples]
         # An encoder that the run trained serves that model alone, so its features are not worth keeping.
         shared = not captioner.settings.finetune

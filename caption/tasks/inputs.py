@@ -66,6 +66,8 @@ def dataset_files(dataset: Dataset) -> Iterator[Path]:
     yield from (example.path for examples in dataset.splits.values() for example in examples)
 
 
-def name_unused_seed(seed: int, settings: SearchSettings) -> None:
+def check_seed(seed: int, settings: SearchSettings) -> None:
+    if abs(seed) >= 2**62:
+        raise CaptionError(f"--search-seed {seed} is too large. Give one of at most 18 digits.")
     if seed and not (settings.temperature or settings.mode == "sample"):
         warn("No effect from --search-seed: it needs --temperature, --top-p or --mode sample.")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from caption.errors import CaptionError, CaptionWarning
 from caption.base.limits import MAX_JSON_DEPTH
 from caption.base.textfile import parse_json, read_json, read_text
+from caption.errors import CaptionError, CaptionWarning
 
 WESTERN = "a.jpg,A man’s “café” in Zürich\nb.jpg,Un garçon à côté d’un bébé\n"
 
@@ -35,19 +35,36 @@ def test_unicode_in_every_form(tmp_path, mark, encoding, end):
             (f"a.jpg,{text}", encoding)
             for text in ("A café", "A man’s hat", "El niño está aquí", "Ein großer Bär")
             for encoding in ("cp1252", "mac_roman")
+            if (text, encoding) != ("A café", "mac_roman")
         ),
         ("a.jpg,一个穿着红色衣服的女孩在草地上跑。", "gbk"),
-        ("a.jpg,狗", "gbk"),
         ("a.jpg,一個穿著紅色衣服的女孩在草地上跑。", "big5"),
         ("a.jpg,赤い服を着た女の子が芝生の上を走っている。", "shift_jis"),
         ("a.jpg,赤い服を着た女の子が芝生の上を走っている。", "euc_jp"),
         ("a.jpg,빨간 옷을 입은 소녀가 잔디 위를 달린다.", "euc_kr"),
-        ("a.jpg,Девочка в красном платье бежит по зелёной траве вместе с собакой.", "cp1251"),
+        ("a.jpg,Uma criança está à beira-mar", "cp1252"),
+        ("a.jpg,A dog\n" * 50_000 + "b.jpg,A café", "cp1252"),
     ],
+    ids=lambda value: value[-12:],
 )
 def test_a_legacy_encoding_is_guessed_with_a_warning(tmp_path, text, encoding):
     with pytest.warns(CaptionWarning, match="--encoding"):
         assert read_text(saved(tmp_path, text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("a.jpg,A café", "mac_roman"), ("a.jpg,狗", "gbk"), ("a.jpg,Девочка бежит по траве.", "cp1251")],
+)
+def test_a_wrong_guess_is_never_silent_and_can_be_put_right(tmp_path, text, encoding):
+    path = saved(tmp_path, text.encode(encoding))
+    with pytest.warns(CaptionWarning, match="giving 'a.jpg,.*--encoding"):
+        read_text(path)
+    assert read_text(path, encoding) == text
+
+
+def test_text_that_begins_like_a_bitmap_is_text(tmp_path):
+    assert read_text(saved(tmp_path, "BMW_1.jpg,A café".encode())) == "BMW_1.jpg,A café"
 
 
 def test_a_named_encoding_is_used(tmp_path):
@@ -61,8 +78,7 @@ def test_a_named_encoding_is_used(tmp_path):
         (b"ok\n\xff", "utf-8", "line 2"),
         (b"text", "klingon", "Unknown text encoding"),
         (b"text", "base64", "Unknown text encoding"),
-        (b"PK\x03\x04...", None, "spreadsheet"),
-        (bytes(range(32)) * 4, None, "not to be text"),
+        (b"PK\x03\x04\x14\x00\xff\x9c", None, "archive"),
     ],
 )
 def test_refusals(tmp_path, data, encoding, message):

@@ -1,6 +1,8 @@
-"""What holds for every decoder, score, window and readout."""
+"""What holds for every decoder, readout, score, window and estimator in the registry."""
 
+import copy
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,8 +11,10 @@ from PIL import Image
 from support import CAPTIONS, annotations, batch_for, every_combination, loss_and_gradients, tiny_model
 
 import caption
-from caption.model.attention import readouts
-from caption.model.kernels import TunedOps
+from caption.model.annotations import Annotations
+from caption.model.attention import estimator
+from caption.model.kernels import TunedOps, additive, matrices, native
+from caption.model.kernels.private import has_onednn
 from caption.model.search import search
 from caption.training.objective import Likelihood
 from caption.training.stepper import Stepper
@@ -28,10 +32,11 @@ def test_every_parameter_gets_a_finite_gradient_that_is_not_zero(choices):
 @every_combination
 def test_maps_depend_on_the_state(choices):
     decoder = tiny_model(**choices).decoder
-    memory, state = decoder.start(annotations())
+    memory, state = decoder.open(annotations())
     words = torch.tensor([4, 5, 6])
     one = decoder.step(words, state, memory)[1].weights
-    other = decoder.step(words, replace(state, hidden=-state.hidden, cell=-state.cell), memory)[1].weights
+    negated = {name: -value for name, value in vars(state).items() if isinstance(value, torch.Tensor)}
+    other = decoder.step(words, replace(state, **negated), memory)[1].weights
     change = (one - other).abs().amax(1)
     assert (change == 0).all() if choices["readout"] == "none" else (change > 1e-4).all()
 
@@ -68,11 +73,16 @@ def test_saving_and_loading_change_nothing(choices, tmp_path):
     np.testing.assert_array_equal(before.attention, after.attention)
 
 
+def without_draws(monkeypatch):
+    """The plain path also draws for padding, so both paths are given draws that depend on nothing."""
+    monkeypatch.setattr(estimator, "draw", lambda chances: (chances.cumsum(-1) < 0.6).sum(-1, keepdim=True))
+    monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, 0.7))
+    monkeypatch.setattr(torch.Tensor, "exponential_", lambda self: self.fill_(1.0))
+
+
 @every_combination
 def test_the_tuned_path_equals_the_plain_one(choices, monkeypatch):
-    # The plain path also draws for padding, so both are given draws that depend on nothing.
-    monkeypatch.setattr(readouts, "draw", lambda chances: (chances.cumsum(-1) < 0.6).sum(-1, keepdim=True))
-    monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, 0.7))
+    without_draws(monkeypatch)
     results, found = [], []
     for tuned in (False, True):
         model = tiny_model(tuned=tuned, coverage=0.3, **choices)
@@ -81,6 +91,50 @@ def test_the_tuned_path_equals_the_plain_one(choices, monkeypatch):
         found.append([[one.ids for one in own] for own in beams])
     torch.testing.assert_close(*results)
     assert found[0] == found[1]
+
+
+@every_combination
+def test_so_it_does_in_float32_through_onednn_and_the_c_kernel(choices, monkeypatch):
+    without_draws(monkeypatch)
+    monkeypatch.setattr(matrices, "WORTH_PACKING", 0)
+    monkeypatch.setattr(additive, "WORTH_BUILDING", (0, 0))
+    onednn, kernel = Mock(wraps=matrices.onednn_linear), Mock(wraps=native.call)
+    monkeypatch.setattr(matrices, "onednn_linear", onednn)
+    monkeypatch.setattr(native, "call", kernel)
+    models = (
+        tiny_model(dtype=torch.float32, tuned=tuned, coverage=0.3, **choices) for tuned in (False, True)
+    )
+    results = [loss_and_gradients(model, batch_for(model, sampled=[True, False, True])) for model in models]
+    torch.testing.assert_close(*results, atol=3e-4, rtol=1e-3)
+    assert onednn.called == has_onednn()
+    additive_score = choices["readout"] in ("soft", "hard") and choices.get("score", "concat") == "concat"
+    assert kernel.called == (additive_score and native.library() is not None)
+
+
+@every_combination
+def test_a_grid_given_as_padded_regions_gives_the_same_or_is_refused(choices, monkeypatch):
+    without_draws(monkeypatch)
+    model, grid = tiny_model(coverage=0.3, **choices), Annotations.of(annotations())
+    padded = (torch.nn.functional.pad(one, (0, 0, 0, 3), value=7.0) for one in (grid.values, grid.boxes))
+    regions, settings = (
+        Annotations(*padded, torch.arange(23).expand(3, -1) < 20),
+        model.search_settings(max_length=5),
+    )
+    if choices["readout"] == "glimpse" or choices.get("window", "global") != "global":
+        with pytest.raises(caption.CaptionError, match="grid"):
+            model.search(regions, settings)
+        return
+    for (first, *_), (second, *_) in zip(
+        model.search(grid, settings), model.search(regions, settings), strict=True
+    ):
+        assert first.ids == second.ids and second.layout.grid is None
+        np.testing.assert_allclose(first.weights, second.weights, atol=1e-6)
+    twins = model, copy.deepcopy(model)
+    both = (
+        loss_and_gradients(one, batch_for(one, features=own))
+        for one, own in zip(twins, (grid, regions), strict=True)
+    )
+    torch.testing.assert_close(*both)
 
 
 @every_combination

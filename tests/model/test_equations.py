@@ -9,9 +9,9 @@ from support import GRID, annotations, tiny_model
 from torch.testing import assert_close
 
 import caption
+from caption.config.registry import SCORES, WINDOWS
+from caption.model.attention.windows import STEADY
 from caption.model.kernels import TunedOps
-from caption.model.attention.scores import SCORES
-from caption.model.attention.windows import STEADY, WINDOWS
 
 CELLS = list(itertools.product(range(GRID[0]), range(GRID[1])))
 
@@ -19,10 +19,11 @@ CELLS = list(itertools.product(range(GRID[0]), range(GRID[1])))
 def stepped(steps=2, mode="argmax", **choices):
     """The decoder, the annotations [L, D], the state before the last step, and what that step gave."""
     decoder = tiny_model(**choices).decoder
-    memory, after = decoder.start(annotations(1), TunedOps(), mode)
-    for _ in range(steps):
-        before = after
-        output, glimpse, after = decoder.step(torch.tensor([5]), before, memory)
+    with TunedOps().active():
+        memory, after = decoder.open(annotations(1), mode)
+        for _ in range(steps):
+            before = after
+            output, glimpse, after = decoder.step(torch.tensor([5]), before, memory)
     return decoder, memory.values[0], before, output, glimpse, after
 
 
@@ -50,6 +51,27 @@ def test_xu_et_al():
     )
     assert_close((glimpse.weights[0], after.hidden[0], after.cell[0]), (alpha, h, c))
     assert_close(decoder.logits(output)[0], logits)
+
+
+@pytest.mark.parametrize("name", ["bahdanau", "luong"])
+def test_the_direct_output_and_mean_feeding(name):
+    decoder, a, before, output, glimpse, after = stepped(decoder=name, direct=True, mean_feeding=True)
+    z = glimpse.weights[0] @ a
+    if name == "bahdanau":
+        z = torch.sigmoid(decoder.gate(before.hidden[0])) * z
+    decoder.word_gates.bias.data += decoder.mean_gates.weight @ a.mean(0)
+    h, _ = lstm(decoder, z if name == "bahdanau" else before.feed[0], before)
+    s = decoder.vocabulary(torch.tanh(decoder.embedding.weight[5] + decoder.deep(h)))
+    assert_close((after.hidden[0], decoder.logits(output)[0]), (h, s + decoder.evidence.weight @ z))
+    assert_close(after.feed[0], z[: 10 * (name == "luong")])
+
+
+def test_smoothing_is_a_gaussian_mean_of_the_neighbours():
+    sharp, blurred = (stepped(smoothing=deviation)[1] for deviation in (0.0, 0.2))
+    for cell, (row, column) in enumerate(CELLS):
+        distances = [((r - row) / GRID[0]) ** 2 + ((c - column) / GRID[1]) ** 2 for r, c in CELLS]
+        weights = torch.tensor([math.exp(-one / (2 * 0.2**2)) for one in distances], dtype=torch.float64)
+        assert_close(blurred[cell], weights @ sharp / weights.sum(), atol=1e-5, rtol=0)
 
 
 def test_the_first_state_comes_from_the_mean_annotation():
@@ -111,7 +133,7 @@ def test_local_p():
 @pytest.mark.parametrize("window", WINDOWS)
 def test_hard_attention_reads_one_cell_drawn_from_its_weights(window, estimator):
     decoder = tiny_model(readout="hard", window=window, estimator=estimator).decoder
-    memory, state = decoder.start(annotations(1).expand(4000, -1, -1, -1), mode="sample")
+    memory, state = decoder.open(annotations(1).expand(4000, -1, -1, -1), mode="sample")
     context, glimpse = decoder.attention(state.hidden, state, memory)
     alpha, cells = glimpse.weights[0] / glimpse.weights[0].sum(), glimpse.used.argmax(1)
     assert_close(context, memory.values[0, cells])
@@ -153,7 +175,7 @@ def test_the_glimpse_policy_is_gaussian():
     decoder = tiny_model(readout="glimpse", glimpse_size=0.1, glimpse_std=0.1).decoder
     decoder.attention.policy.weight.data.zero_()
     decoder.attention.policy.bias.data.zero_()
-    memory, state = decoder.start(annotations(1).expand(2000, -1, -1, -1), mode="sample")
+    memory, state = decoder.open(annotations(1).expand(2000, -1, -1, -1), mode="sample")
     glimpse = decoder.attention(state.hidden, state, memory)[1]
     location = glimpse.boxes[:, 0, :2] + glimpse.boxes[:, 0, 2:] - 1
     assert location.std().item() == pytest.approx(0.1, rel=0.05)

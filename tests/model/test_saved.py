@@ -52,7 +52,7 @@ def test_other_files_are_refused_and_no_code_runs(runs, tmp_path, monkeypatch):
     safetensors.torch.save_file({"a": torch.zeros(1)}, tmp_path / "other")
     with monkeypatch.context() as patch:
         model = caption.load(runs["soft"])
-        patch.setattr(checkpoint, "FORMAT", 2)
+        patch.setattr(checkpoint, "FORMAT", checkpoint.FORMAT + 1)
         model.save(tmp_path / "later")
     for name, message in (
         ("model.pt", "not a saved model"),

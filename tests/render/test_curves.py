@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from PIL import Image
 from render.samples import HISTORY
@@ -19,4 +20,6 @@ def test_each_curve_has_the_epochs_that_recorded_it():
 def test_any_history_gives_a_picture(tmp_path, history):
     save_curves(history, tmp_path / "curves.png")
     with Image.open(tmp_path / "curves.png") as picture:
-        picture.load()
+        pixels = np.asarray(picture.convert("RGB"), int)
+    assert (pixels < 128).any()  # the titles, or the words that say why there are none
+    assert (np.abs(pixels - (0, 114, 178)).sum(-1) < 30).any() == any(history)  # a curve's own blue

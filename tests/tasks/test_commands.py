@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -14,22 +15,9 @@ from pycocotools.coco import COCO
 from support import ROOT, TINY, flags, shared
 
 from caption.cli.main import main
-from caption.config.settings import Settings, flag
-from caption.model.decoders import DECODERS, READOUTS
-from caption.model.attention.scores import SCORES
-from caption.model.attention.windows import WINDOWS
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments, code=0):
-        capsys.readouterr()
-        result = main([str(one) for one in arguments])
-        captured = capsys.readouterr()
-        assert result == code, captured.err
-        return captured
-
-    return call
+from caption.config.options import flag
+from caption.config.registry import MECHANISMS
+from caption.config.settings import Settings
 
 
 def test_data(run, scenes):
@@ -82,7 +70,7 @@ def test_describe_goes_on_past_bad_images_and_writes_every_form(run, runs, scene
         np.array(lines[0]["attention"]).shape == (len(lines[0]["words"]), 4, 4)
         and lines[0]["mode"] == "argmax"
     )
-    assert len(list(out.iterdir())) == 2 * 5 + 2
+    assert (len(list(out.iterdir())), len(list((out / "more").iterdir()))) == (5 + 2 + 1, 5)
     assert Image.open(out / "=a $x$.attention.gif").n_frames >= len(lines[0]["words"])
     assert (out / "=a $x$.txt").read_text().strip() == lines[0]["caption"]
     with (out / "all.csv").open(encoding="utf-8-sig", newline="") as file:
@@ -116,7 +104,7 @@ def test_describe_attends_to_a_given_caption_and_keeps_a_users_text_file(run, ru
         ("eval {data}/regions.json --data {data}", "not a saved model"),
         ("eval {model} --data {data} --beam 1000000", "at most 1000"),
         ("eval {model} --data {data} --limit 0", "--limit"),
-        ("eval {model} --data {data} --output {data}/captions.jsonl", "own caption file"),
+        ("eval {model} --data {data} --output {data}/captions.jsonl", "left as it is"),
         ("score {data}/regions.json --data {data}", "regions.json"),
         ("describe {tmp}/nowhere.jpg --model {model}", "nowhere.jpg"),
         ("describe {data}/regions.json --model {model}", "regions.json"),
@@ -146,7 +134,8 @@ def test_help_and_score_import_no_torch():
     text = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout
     assert text.endswith("False\n")
     assert all(
-        name in text for name in (*map(flag, Settings.names()), *SCORES, *WINDOWS, *READOUTS, *DECODERS)
+        name in text
+        for name in (*map(flag, Settings.names()), *chain(*(one.built_in for one in MECHANISMS.values())))
     )
 
 

@@ -1,14 +1,16 @@
+import copy
 import itertools
+from functools import partial
 
 import pytest
 import torch
-from support import CAPTIONS, annotations, batch_for, loss_and_gradients, tiny_model
+from support import CAPTIONS, MARGINAL, annotations, batch_for, loss_and_gradients, tiny_model
 from torch.nn import functional
 from torch.testing import assert_close
 
+from caption.model.attention import estimator
+from caption.model.kernels import likelihood
 from caption.text.vocabulary import END, START
-from caption.model.attention import readouts
-from caption.training import likelihood
 from caption.training.objective import Likelihood
 from caption.training.selfcritical import SelfCritical
 
@@ -17,7 +19,7 @@ WORDS, CELLS = [4, 6, END], 3
 
 def walk(decoder, image, words, mode="sample"):
     """One caption, a step at a time: each word's log-probabilities, and each glimpse."""
-    (memory, state), log_probs, glimpses = decoder.start(image, mode=mode), [], []
+    (memory, state), log_probs, glimpses = decoder.open(image, mode), [], []
     for word in [START, *words[:-1]]:
         output, glimpse, state = decoder.step(torch.tensor([word]), state, memory)
         log_probs.append(decoder.logits(output)[0].log_softmax(0))
@@ -27,7 +29,7 @@ def walk(decoder, image, words, mode="sample"):
 
 def look_at(monkeypatch, steps):
     cells = iter(steps)
-    monkeypatch.setattr(readouts, "draw", lambda _: torch.tensor(next(cells)).view(-1, 1))
+    monkeypatch.setattr(estimator, "draw", lambda _: torch.tensor(next(cells)).view(-1, 1))
 
 
 def estimator_error(monkeypatch, **changes):
@@ -53,7 +55,7 @@ def estimator_error(monkeypatch, **changes):
     objective, batch = Likelihood(model).double(), batch_for(model, [[words]], image)
     for paths in itertools.product(chances, repeat=samples):
         look_at(monkeypatch, zip(*paths, strict=True))
-        objective.reinforce.average.fill_(-1.7)
+        model.estimator.average.fill_(-1.7)
         (objective(batch)[0] * torch.stack([chances[path] for path in paths]).prod().item()).backward()
     return max((one.grad - right).abs().max().item() for one, right in zip(parameters, exact, strict=True))
 
@@ -64,6 +66,7 @@ def estimator_error(monkeypatch, **changes):
         {},
         {"tuned": False},
         {"decoder": "luong"},
+        {"direct": True, "mean_feeding": True},
         {"reward": "to-go"},
         {"reward": "to-go", "control": "expectation"},
         {"reward": "to-go", "baseline": "learned"},
@@ -82,7 +85,7 @@ def test_the_per_word_reward_is_biased_as_the_docs_say(monkeypatch):
 def test_the_papers_hard_loss_and_its_moving_average(monkeypatch):
     model, image = tiny_model(readout="hard", label_smoothing=0.0, entropy_weight=0.3), annotations(1)
     objective = Likelihood(model).double()
-    objective.reinforce.average.fill_(-2.0)
+    model.estimator.average.fill_(-2.0)
     look_at(monkeypatch, [1, 7, 3] * 2)
     log_probs, glimpses = walk(model.decoder, image, WORDS)
     fit, choice = log_probs[range(3), WORDS].sum(), sum(one.log_prob[0] for one in glimpses)
@@ -90,7 +93,7 @@ def test_the_papers_hard_loss_and_its_moving_average(monkeypatch):
     assert_close(
         objective(batch_for(model, [[WORDS]], image))[0], -(fit + 0.1 * (fit + 2) * choice + 0.3 * entropy)
     )
-    assert_close(objective.reinforce.average, 0.9 * -2 + 0.1 * fit.detach())
+    assert_close(model.estimator.average, 0.9 * -2 + 0.1 * fit.detach())
 
 
 def test_images_read_by_expectation_get_no_score_term():
@@ -117,17 +120,18 @@ def test_the_soft_loss_with_its_penalty():
     "changes", [{}, {"readout": "hard"}, {"readout": "hard", "reward": "word", "control": "expectation"}]
 )
 def test_padding_and_a_doubled_batch_change_nothing(changes, tuned, monkeypatch):
-    monkeypatch.setattr(readouts, "draw", lambda chances: chances.argmax(-1, keepdim=True))
+    monkeypatch.setattr(estimator, "draw", lambda chances: chances.argmax(-1, keepdim=True))
     model, features, sampled = (
         tiny_model(coverage=0.3, tuned=tuned, **changes),
         annotations(),
         [True, False, True],
     )
-    whole = loss_and_gradients(model, batch_for(model, sampled=sampled))
+    fresh = partial(copy.deepcopy, model)  # each call moves the baseline
+    whole = loss_and_gradients(fresh(), batch_for(model, sampled=sampled))
     doubled = batch_for(model, CAPTIONS * 2, features.repeat(2, 1, 1, 1), sampled * 2)
-    assert_close(loss_and_gradients(model, doubled), whole)
+    assert_close(loss_and_gradients(fresh(), doubled), whole)
     alone = [
-        loss_and_gradients(model, batch_for(model, [[words]], features[image, None], sampled[image]))[0]
+        loss_and_gradients(fresh(), batch_for(model, [[words]], features[image, None], sampled[image]))[0]
         for image, own in enumerate(CAPTIONS)
         for words in own
     ]
@@ -139,7 +143,7 @@ def test_cross_entropy_equals_torchs(function):
     logits = (30 * annotations(1).view(20, 64)).requires_grad_()
     targets, weights = torch.arange(20), torch.linspace(-1, 1, 20).double()
     losses = (
-        function(logits, targets, 0.1)[0],
+        function(logits.log_softmax(-1), targets, 0.1)[0],
         functional.cross_entropy(logits, targets, reduction="none", label_smoothing=0.1),
     )
     assert_close(*losses)
@@ -156,9 +160,9 @@ def test_scheduled_sampling_feeds_the_models_own_words():
     assert fed == [START, 7, 7, 7]
 
 
-@pytest.mark.parametrize("readout", ["soft", "hard"])
-def test_self_critical_training_raises_the_reward_and_pays_for_the_end_token(readout):
-    model = tiny_model(readout=readout, max_length=6, scst_samples=8)
+@pytest.mark.parametrize("choices", [{}, {"readout": "hard"}, MARGINAL], ids=str)
+def test_self_critical_training_raises_the_reward_and_pays_for_the_end_token(choices):
+    model = tiny_model(**choices, max_length=6, scst_samples=8)
     references = [[("w0", "w1")], [("w2", "w3", "w4")], [("w4", "w0")]]
     objective, rewards = SelfCritical(model, references), []
     ended, unended = objective.reward(0, [["w0", "w1", ""], ["w0", "w1"]])

@@ -21,6 +21,7 @@ from caption.training.stepper import Stepper
 RECIPES = {
     "soft": {},
     "hard": {"preset": "hard", "average": 0.9, "anneal": True},
+    "marginal": {"preset": "marginal", "feed": "posterior"},
     "glimpse": {"preset": "glimpse", "optimiser": "rmsprop"},
     "finetune": {"finetune": 2, "scheduled_sampling": 0.3},
     "self-critical": {"epochs": 1, "scst_epochs": 2, "average": 0.9},
@@ -65,7 +66,7 @@ def test_seeds_decide_the_weights_and_the_baseline_is_saved(scenes, runs, tmp_pa
     caption.train(scenes, tmp_path, preset="hard", seed=1, **TINY)
     name = "decoder.vocabulary.weight"
     assert not torch.equal(weights(tmp_path)[name], weights(runs["hard"])[name])
-    assert weights(tmp_path)["training/objective/reinforce.average"] != 0
+    assert weights(tmp_path)["training/estimator/average"] != 0
 
 
 def test_a_run_is_never_overwritten_unasked(scenes, runs, tmp_path):

@@ -188,4 +188,5 @@ def _key(words: Sequence[str]) -> Phrase:
 def _plural_key(word: str) -> str:
     from nltk.stem.snowball import EnglishStemmer
 
-    return EnglishStemmer().stem(word) + "+s"
+    stem = EnglishStemmer().stem(word)  # it also takes the -er off `snowboarders`, which must stay
+    return f"{stem}+{word[len(stem) :].rstrip('eisy')}"

@@ -1,0 +1,214 @@
+"""No command destroys a file."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from support import TINY, flags, weights
+
+import caption
+from caption import CaptionError, CaptionWarning
+from caption.base import atomic
+from caption.cli.main import main
+from caption.cli.parser import build_parser
+
+# For each command, its fixed arguments, and each output option with the files that a value would lead to.
+DESCRIBE = "describe {photo} --model {model} --max-length 2"
+OUTPUTS = {
+    ("eval {model} --data {data} --no-meteor --no-deletion --limit 2", "--output"): ["{}"],
+    ("compare {model} --data {data} --no-deletion --limit 2", "--out"): [
+        "{}",
+        "{stem}.md",
+        "{stem}.tex",
+        "{stem}.csv",
+    ],
+    (DESCRIBE, "--csv"): ["{}"],
+    (DESCRIBE, "--page"): ["{}"],
+    (DESCRIBE, "--text"): ["{}/test-00000.txt"],
+    **{
+        (f"{DESCRIBE} --format {end}", "--overlay"): [f"{{}}/test-00000.attention.{end}"]
+        for end in ("png", "pdf", "svg", "gif")
+    },
+    ("train --data {data} --overwrite " + " ".join(flags(TINY | {"epochs": 1, "limit": 2})), "--out"): [
+        *("{}/best.safetensors", "{}/settings.json", "{}/metrics.jsonl", "{}/curves.png"),
+        "{}/tensorboard/events.out.tfevents.1",
+    ],
+    ("demo --scenes 2 --epochs 1 --presets soft", "--out"): [
+        "{}/scenes/captions.jsonl",
+        "{}/soft/settings.json",
+    ],
+}
+STRANGERS = (
+    b"my notes\n",
+    b"image,caption\r\na.jpg,A dog.\r\n",
+    b"image,caption\r\na.jpg,a dog\r\na.jpg,a puppy\r\n",
+    b'[{"image_id": 1, "caption": "A dog."}]',
+    b"\\documentclass{article}",
+    b"<!doctype html>\n<html>mine",
+)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def home(runs, scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    model = shutil.copy(runs["soft"] / "best.safetensors", tmp_path / "model.safetensors")
+    return {"data": data / "captions.jsonl", "model": model, "photo": data / "images/test-00000.png"}
+
+
+def attempt(command, option, value, home):
+    return main([word.format(**home) for word in command.split()] + [option, str(value)])
+
+
+def test_every_option_that_writes_is_listed_here():
+    commands = build_parser()._subparsers._group_actions[0].choices
+    reads = {"--data", "--images", "--config", "--init", "--model", "--plugin", "--cache"}
+    paths = {
+        (name, action.option_strings[0])
+        for name, parser in commands.items()
+        for action in parser._actions
+        if hasattr(action, "complete") and action.option_strings and action.option_strings[0] not in reads
+    }
+    assert paths == {(command.split()[0], option) for command, option in OUTPUTS}
+
+
+@pytest.mark.parametrize(("command", "option"), OUTPUTS, ids=lambda one: one.split()[0])
+def test_aimed_at_an_input_or_a_strangers_file_nothing_changes(command, option, home, tmp_path):
+    chance = random.Random(command + option)
+    for target in home.values():
+        before = snapshot(tmp_path)
+        assert attempt(command, option, target, home) == 1
+        assert snapshot(tmp_path) == before
+    for number, pattern in enumerate(OUTPUTS[command, option]):
+        for kind, content in enumerate(
+            [*home.values(), *chance.sample(STRANGERS, len(STRANGERS)), chance.randbytes(99)]
+        ):
+            value = tmp_path / f"out-{number}-{kind}" / "name.html"
+            victim = Path(pattern.format(value, stem=value.with_suffix("")))
+            victim.parent.mkdir(parents=True)
+            if isinstance(content, bytes):
+                victim.write_bytes(content)
+            else:  # an input, under another name
+                chance.choice([victim.symlink_to, victim.hardlink_to])(content)
+            before = snapshot(tmp_path)
+            code = attempt(command, option, value, home)
+            assert before.items() <= snapshot(tmp_path).items()
+            if not code:  # it worked round the file; once shows that
+                break
+
+
+@pytest.mark.parametrize(("command", "option"), OUTPUTS, ids=lambda one: one.split()[0])
+def test_the_same_output_can_be_written_again(command, option, home, tmp_path):
+    assert [attempt(command, option, tmp_path / "out/name.html", home) for _ in range(2)] == [0, 0]
+    assert any(snapshot(tmp_path / "out").values())
+
+
+def test_an_earlier_output_is_kept_when_it_is_the_input(run, runs, scenes, tmp_path):
+    results = tmp_path / "results.json"
+    run("eval", runs["soft"], "--data", scenes, "--output", results, "--no-meteor")
+    again = (
+        "eval",
+        runs["soft"],
+        "--data",
+        results,
+        "--images",
+        scenes,
+        "--split",
+        "train",
+        "--output",
+        results,
+    )
+    assert "inputs" in run(*again, code=1).err
+    photo = shutil.copy(scenes / "images/test-00000.png", tmp_path)
+    (described,) = caption.load(runs["soft"]).describe(photo)
+    with pytest.raises(CaptionError, match="photograph itself"):
+        described.save(photo)
+    twice = ("--csv", tmp_path / "a.html", "--page", tmp_path / "a.html")
+    assert "twice" in run("describe", photo, "--model", runs["soft"], *twice, code=1).err
+
+
+def test_outputs_mirror_the_inputs_folders_and_overlays_are_not_captioned(run, runs, tmp_path):
+    for name in ("a/1.png", "b/1.png", "b/1.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("RGB", (9, 9)).save(tmp_path / name)
+    for _ in range(2):
+        command = ("describe", tmp_path / "a", tmp_path / "b", "--model", runs["soft"], "--max-length", 1)
+        assert len(run(*command, "--text", tmp_path / "out", "--overlay", tmp_path).out.splitlines()) == 3
+    assert {path.relative_to(tmp_path / "out").as_posix() for path in snapshot(tmp_path / "out")} == {
+        *("a/1.txt", "b/1.png.txt", "b/1.jpg.txt")
+    }
+
+
+def test_a_closed_pipe_loses_no_file(runs, scenes, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = ["describe", scenes / "images", "--model", runs["soft"], "--csv", tmp_path / "all.csv"]
+    assert subprocess.run([sys.executable, "-m", "caption", *command], stdout=writer).returncode == 141
+    os.close(writer)
+    assert len((tmp_path / "all.csv").read_text().splitlines()) == 1 + 34
+    results = caption.describe([scenes / "images"], runs["soft"], csv=tmp_path / "part.csv")
+    next(results)
+    with pytest.warns(CaptionWarning, match="part.csv went unwritten"):
+        results.close()
+
+
+def test_control_characters_are_escaped_on_the_terminal(run, runs, tmp_path):
+    Image.new("RGB", (9, 9)).save(tmp_path / "a\x1b[2J\nb.png")
+    (tmp_path / "bad\x1b.png").touch()
+    out, err = run("describe", tmp_path, "--model", runs["soft"], code=1)
+    assert "a\\x1b[2J\\nb.png" in out and out.count("\n") == 1 and "\x1b" not in out + err
+
+
+def test_overwriting_from_the_same_folder_on_a_full_disk_leaves_the_run(scenes, runs, tmp_path, monkeypatch):
+    folder = shutil.copytree(runs["soft"], tmp_path / "run")
+    before = snapshot(folder)
+    monkeypatch.setattr(Path, "write_bytes", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left")))
+    with pytest.raises(CaptionError, match="Free some space"):
+        caption.train(scenes, folder, init=folder, overwrite=True, **TINY)
+    assert snapshot(folder) == before
+
+
+def test_overwriting_takes_the_runs_own_events_and_no_others(scenes, tmp_path):
+    (tmp_path / "tensorboard").mkdir()
+    (tmp_path / "tensorboard/events.out.tfevents.mine").write_text("mine")
+    for monitor, files in ((True, 2), (False, 1)):
+        caption.train(scenes, tmp_path, overwrite=True, **TINY | {"monitor": monitor, "epochs": 1})
+        assert len(list((tmp_path / "tensorboard").iterdir())) == files
+
+
+@pytest.mark.parametrize("name", ["best.safetensors", "last.safetensors", "metrics.jsonl"])
+def test_a_file_that_a_reader_holds_as_on_windows_does_not_end_the_run(
+    name, scenes, runs, tmp_path, monkeypatch
+):
+    replace = Path.replace
+
+    def refusing(source, target):
+        if Path(target).name == name and Path(target).exists():
+            raise PermissionError(13, "Access is denied")
+        return replace(source, target)
+
+    scores = iter(range(9))
+    monkeypatch.setattr(
+        "caption.training.loop.score_captions", lambda *_: {"cider": next(scores), "bleu4": 0}
+    )
+    with monkeypatch.context() as patch, pytest.warns(CaptionWarning, match="Another program has .* open"):
+        patch.setattr(Path, "replace", refusing)
+        patch.setattr(atomic, "PAUSES", (0,))
+        assert len(caption.train(scenes, tmp_path, **TINY).history()) == 2
+        with pytest.raises(CaptionError, match="another program has it open") as refusal:
+            atomic.write_text(tmp_path / name, "")
+    assert "space" not in str(refusal.value)
+    key = "decoder.vocabulary.weight"
+    assert weights(tmp_path, "best")[key].equal(weights(runs["soft"])[f"training/average/model.{key}"])
+    caption.train(scenes, tmp_path, resume=True)
+    assert not list(tmp_path.glob("*waiting*")) and weights(tmp_path)[key].equal(weights(runs["soft"])[key])
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["epoch"] == 2

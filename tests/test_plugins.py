@@ -1,0 +1,129 @@
+"""A researcher's own parts, from one file."""
+
+import json
+import pickle
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ROOT, TINY, assert_same_weights, flags
+
+import caption
+from caption import CaptionError, CaptionWarning
+from caption.config.plugins import load_plugin
+from caption.config.presets import resolve
+from caption.config.registry import TABLES
+
+GRU = ROOT / "examples/gru.py"
+
+
+@pytest.fixture(autouse=True)
+def forgotten():
+    yield
+    for table in TABLES.values():
+        table.added.clear()
+
+
+def test_the_manual_prints_the_example_whole():
+    text = GRU.read_text()
+    assert text in (ROOT / "docs/extending.md").read_text()
+    assert len(text.splitlines()) < 60 and not re.search(r"from caption|import caption\.", text)
+
+
+def test_a_decoder_from_one_file_trains_resumes_loads_and_is_compared(run, runs, scenes, tmp_path):
+    train = ("train", "--plugin", GRU, "--data", scenes, "--decoder", "gru", "--heads", 3)
+    steady = flags(TINY | {"schedule": "constant", "warmup": 0})
+    assert "--heads N" in run("train", "--plugin", GRU, "--help").out
+    told = run(*train, "--out", tmp_path / "whole", *steady).err
+    assert "decoder gru" in told and "No effect from --attention-size, --annotation-size" in told
+    run(*train, "--out", tmp_path / "gru", *steady, "--epochs", 1)
+    assert "--heads 3" in run(*train, "--out", tmp_path / "gru", "--resume", "--heads", 2, code=1).err
+    run("train", "--plugin", GRU, "--data", scenes, "--out", tmp_path / "gru", "--resume", "--epochs", 2)
+    assert_same_weights(tmp_path / "gru", tmp_path / "whole")
+
+    image = scenes / "images/test-00000.png"
+    describe = [sys.executable, "-m", "caption", "describe", image, "--model", tmp_path / "gru", "--maps"]
+    line = json.loads(subprocess.run([*describe, "--plugin", GRU], capture_output=True, check=True).stdout)
+    assert torch.tensor(line["extras"]["heads"]).shape == (len(line["words"]), 3, 16)
+
+    run("compare", tmp_path / "gru", runs["soft"], "--data", scenes, "--out", tmp_path / "report.html")
+    assert re.search(r">decoder</th>\s*<td>gru</td><td>bahdanau", (tmp_path / "report.html").read_text())
+    TABLES["decoder"].added.clear()
+    assert re.search("needs --decoder 'gru'.*gru.py.*--plugin", run(*describe[3:], code=1).err)
+
+
+def test_a_plugins_options_are_settings_like_any_other(scenes, tmp_path):
+    load_plugin(str(GRU))
+    settings = resolve(changes={"decoder": "GRU", "heads": 2})
+    assert (settings.decoder, settings.heads) == ("gru", 2) and pickle.loads(
+        pickle.dumps(settings)
+    ) == settings
+    with pytest.raises(CaptionError, match="--heads must be at least 1"):
+        settings.updated({"heads": 0})
+    with pytest.warns(CaptionWarning, match="No effect from --heads"):
+        caption.train(scenes, tmp_path, heads=2, **TINY | {"epochs": 1})
+
+
+def test_a_part_is_handed_its_own_group_and_a_released_one_everything():
+    seen = {}
+
+    @caption.register("mine")
+    class Old(caption.Window):
+        def __init__(self, settings):
+            super().__init__(settings)
+            seen["old"] = settings
+
+    @caption.register("mine")
+    class New(caption.Score):
+        class Options(caption.Group):
+            sharpness = caption.setting(2.0, "of the weights")
+            hidden_size = caption.setting(6, "declared anew, with another default")
+
+        def __init__(self, settings, width):
+            super().__init__(settings, width)
+            seen["new"] = settings
+
+    caption.create(["a dog"], encoder="small-cnn", min_count=1, score="mine", window="mine")
+    assert (seen["new"].names(), seen["new"].sharpness) == (["sharpness", "hidden_size"], 2.0)
+    assert (seen["old"].epochs, seen["old"].hidden_size) == (caption.Settings().epochs, 6)
+
+
+def test_a_readout_an_estimator_and_an_encoder_from_outside(scenes, tmp_path):
+    @caption.register("first")
+    class First(caption.Readout):
+        def forward(self, query, state, memory):
+            weights = torch.eye(memory.values.shape[1])[[0] * len(query)]
+            return memory.values[state.rows.image, 0], caption.Glimpse(weights)
+
+    @caption.register("counting")
+    class Counting(caption.Estimator):
+        def forward(self, lesson):
+            return -lesson.seen.log_prob.sum(), {"counted": (torch.tensor(7.0), torch.tensor(1.0))}
+
+    @caption.register("patches")
+    class Patches(caption.Backbone):
+        def forward(self, pixels):
+            return torch.nn.functional.pixel_unshuffle(pixels, 16)
+
+    settings = TINY | {"encoder": "patches", "epochs": 1}
+    run = caption.train(scenes, tmp_path / "a", readout="first", **settings)
+    (result,) = caption.load(run.folder).describe(scenes / "images/test-00000.png")
+    assert result.attention[0].tolist() == [[1, 0], [0, 0]]
+    run = caption.train(scenes, tmp_path / "b", readout="hard", estimator="counting", **settings)
+    assert run.history()[0]["counted"] == 7
+
+
+@pytest.mark.parametrize("kind", ["decoder", "readout", "score", "window", "estimator"])
+@pytest.mark.parametrize("more", [{}, {"resume": True}, {"init": "flickr8k-soft"}])
+def test_a_misspelt_mechanism_is_refused_before_any_data_or_encoder_is_read(kind, more, tmp_path):
+    with pytest.raises(CaptionError, match=f"Unknown --{kind} 'mispelt'"):
+        caption.train(
+            tmp_path / "no data", tmp_path / "run", encoder="no/encoder", **{kind: "mispelt"}, **more
+        )
+
+
+@pytest.mark.parametrize("name", ["nowhere.py", "no_such_module", "../what is this"])
+def test_a_plugin_that_is_not_there(name, run, scenes):
+    assert f"--plugin {name}" in run("data", scenes, "--plugin", name, code=1).err
