@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import caption
+from caption.config.presets import LARGE
 from caption.render.tables import markdown_table
 
 PRESETS = (
@@ -37,11 +38,12 @@ def main() -> None:
     options = parser.parse_args()
     rows = []
     for preset in options.presets:
-        budget = {"epochs": options.epochs, "monitor": False}
+        budget = LARGE | {"epochs": options.epochs, "monitor": False}
+        budget |= {"dropout": 0.25} if preset == "hard" else {}
         run = caption.train(options.data, options.out / preset, preset=preset, resume=True, **budget)
         model = caption.load(run.folder)
         test = caption.evaluate(model, options.data, split="test", meteor=False)
-        where = caption.evaluate(model, options.regions, split="val", meteor=False).attention
+        where = caption.evaluate(model, options.regions, split="val", meteor=False, deletion=False).attention
         scores = [f"{test.scores[name]:.1f}" for name in ("bleu4", "cider")]
         maps = [where["mass"], where["peak"], test.attention["entropy"], test.attention["movement"]]
         seconds = round(run.history()[-1]["seconds"])

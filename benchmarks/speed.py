@@ -3,7 +3,7 @@
     python benchmarks/speed.py [--json] [--device cuda] [--precision auto] [--compile]
 
 The workload needs no data: 16 images x 5 captions a step, lengths N(11, 3.8) clipped to 4..20 plus the
-end token, 2,600 words drawn uniformly, every width 512. Each figure comes from a process of its own,
+end token, 2,600 words drawn uniformly, every width 512, the paper's deep output. Each figure comes from a process of its own,
 so that peak memory is that path's alone.
 """
 
@@ -22,9 +22,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
-from caption.training.batches import make_batch  # noqa: E402
+from caption.model.batches import make_batch  # noqa: E402
 
-from caption.config.presets import resolve  # noqa: E402
+from caption.config.presets import AS_PUBLISHED, resolve  # noqa: E402
 from caption.config.settings import Settings  # noqa: E402
 from caption.features.encoder import Encoder  # noqa: E402
 from caption.inference.captioner import Captioner  # noqa: E402
@@ -86,7 +86,7 @@ def settings_for(path: str, options: argparse.Namespace) -> Settings:
     preset, changes = PATHS[path]
     if not options.preset_size:
         sizes = ("embedding_size", "hidden_size", "attention_size", "annotation_size")
-        changes = changes | dict.fromkeys(sizes, WIDTH) | {"average": 0.0}
+        changes = changes | AS_PUBLISHED | dict.fromkeys(sizes, WIDTH) | {"average": 0.0}
     return resolve(preset, changes=changes | {"precision": options.precision, "compile": options.compile})
 
 
@@ -99,6 +99,7 @@ def operations(model: Captioner, tokens: float) -> float:
         decoder.attention.score.query,
         decoder.deep,
         decoder.vocabulary,
+        *([decoder.evidence] if decoder.direct else []),
     )
     per_cell = 4 * decoder.projection.weight.numel() + 6 * decoder.attention.score.key.weight.numel()
     return 6 * tokens * sum(layer.weight.numel() for layer in per_word) + IMAGES * rows * columns * per_cell
@@ -178,7 +179,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=("float32", "auto"), default="float32")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--preset-size", action="store_true", help="the presets' own widths, not 512")
+    parser.add_argument("--preset-size", action="store_true", help="the presets' own widths and output")
     parser.add_argument("--seconds", type=float, default=5.0, help="to spend on each figure")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--paths", nargs="+", choices=PATHS, default=list(PATHS))

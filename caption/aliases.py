@@ -30,17 +30,18 @@ MOVED: dict[str, tuple[str, ...]] = {
     "data.region_scenes": ("data.regions.scenes",),
     "data.vectors": ("text.vectors",),
     "data.vocabulary": ("text.vocabulary",),
-    "model.backbones": ("model.encoders.backbones", "model.encoders.pretrained"),
+    "model.backbones": ("model.encoders.backbones", "model.encoders.pretrained", "released"),
     "model.captioner": ("inference.captioner",),
     "model.checkpoint": ("inference.checkpoint",),
     "model.decoders": (
-        *("model.decoders.base", "model.decoders.bahdanau", "model.decoders.luong", "config.registry"),
+        *("model.decoders.base", "model.decoders.bahdanau", "model.decoders.luong"),
+        *("config.registry", "released"),
     ),
     "model.decoding": ("inference.decoding",),
     "model.description": ("inference.description",),
     "model.encoder": ("features.encoder",),
     "model.features": ("features.extraction",),
-    "model.forcing": ("model.captions",),
+    "model.forcing": ("model.captions", "released"),
     "model.ops": ("model.kernels",),
     **{
         f"model.ops.{name}": (f"model.kernels.{name}",)
@@ -53,7 +54,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "model.sensor": ("model.attention.sensor",),
     "model.windows": ("model.attention.windows", "config.registry"),
     "training.batches": ("model.batches",),
-    "training.likelihood": ("model.kernels.likelihood",),
+    "training.likelihood": ("released",),
     "training.reinforce": ("model.attention.hard",),
 }
 

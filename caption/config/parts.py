@@ -7,11 +7,11 @@ from caption.config.options import Group, setting
 
 
 class QueryOptions(Group):
-    hidden_size: int = setting(512, "width of the decoder's state", 1, 65536)
+    hidden_size: int = setting(256, "width of the decoder's state", 1, 65536)
 
 
 class ConcatOptions(QueryOptions):
-    attention_size: int = setting(256, "width inside the concat score, local-p and the glimpse", 1, 65536)
+    attention_size: int = setting(128, "width inside the concat score, local-p and the glimpse", 1, 65536)
 
 
 class LocalOptions(Group):
@@ -34,14 +34,14 @@ class GlimpseOptions(ConcatOptions):
 
 
 class DecoderOptions(QueryOptions):
-    embedding_size: int = setting(256, "width of a word's embedding", 1, 65536)
+    embedding_size: int = setting(128, "width of a word's embedding", 1, 65536)
 
 
 class RecurrentOptions(DecoderOptions):
-    annotation_size: int = setting(256, "project annotations to this width; 0 leaves them raw", 0, 65536)
-    dropout: float = setting(0.35, "on the projected annotations and in the output layers", 0, 0.99)
-    direct: bool = setting(False, "add the context's evidence straight to the words' logits")
-    mean_feeding: bool = setting(False, "give the LSTM the mean annotation at every step")
+    annotation_size: int = setting(160, "project annotations to this width; 0 leaves them raw", 0, 65536)
+    dropout: float = setting(0.25, "on the projected annotations and in the output layers", 0, 0.99)
+    direct: bool = setting(True, "add the context's evidence straight to the words' logits")
+    mean_feeding: bool = setting(True, "give the LSTM and the direct output the mean annotation at every step")
     smoothing: float = setting(0.0, "blur the projected annotations by this share of the image's side", 0, 1)
 
 

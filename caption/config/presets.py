@@ -13,7 +13,15 @@ from caption.config.registry import MECHANISMS
 from caption.config.settings import Settings
 from caption.errors import CaptionError, warn
 
+AS_PUBLISHED: dict[str, Any] = {"direct": False, "mean_feeding": False}  # a decoder's own paper's equations
+LUONG: dict[str, Any] = {**AS_PUBLISHED, "decoder": "luong"}
+LARGE: dict[str, Any] = {  # the recipe of the bundled models, and of `best`
+    **AS_PUBLISHED,
+    **{"embedding_size": 256, "hidden_size": 512, "attention_size": 256, "annotation_size": 256},
+    **{"dropout": 0.35, "epochs": 6, "batch_size": 24, "learning_rate": 2e-3},
+}
 PAPER: dict[str, Any] = {
+    **AS_PUBLISHED,
     "encoder": "vgg19.tv_in1k",
     "stage": 4,
     "fit": "crop",
@@ -37,6 +45,8 @@ PAPER: dict[str, Any] = {
     "select": "bleu4",
 }
 
+SHAPE = ("embedding_size", "hidden_size", "attention_size", "annotation_size", *AS_PUBLISHED)
+
 PRESETS: dict[str, dict[str, Any]] = {
     "soft": {"readout": "soft"},
     "hard": {
@@ -47,10 +57,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "entropy_weight": 0.0,
         "expectation": 1.0,
         "anneal": True,
-        "dropout": 0.25,
-        "epochs": 8,
     },
     "best": {
+        **LARGE,
         "encoder": "facebook/dinov2-base",
         "image_size": 196,
         "grid": 7,
@@ -59,11 +68,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "paper-soft": {**PAPER, "readout": "soft", "coverage": 0.33},
     "paper-hard": {**PAPER, "readout": "hard", "gate": False, "coverage": 0.0},
-    "luong-dot": {"decoder": "luong", "score": "dot"},
-    "luong-general": {"decoder": "luong", "score": "general"},
-    "luong-concat": {"decoder": "luong", "score": "concat"},
-    "local-m": {"decoder": "luong", "score": "general", "window": "local-m"},
-    "local-p": {"decoder": "luong", "score": "general", "window": "local-p"},
+    "luong-dot": {**LUONG, "score": "dot"},
+    "luong-general": {**LUONG, "score": "general"},
+    "luong-concat": {**LUONG, "score": "concat"},
+    "local-m": {**LUONG, "score": "general", "window": "local-m"},
+    "local-p": {**LUONG, "score": "general", "window": "local-p"},
     "glimpse": {
         "readout": "glimpse",
         "reward": "word",
@@ -78,7 +87,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "readout": "hard",
         "estimator": "marginal",
         "entropy_weight": 0.0,
-        "mean_feeding": True,
         "mode": "auto",
     },
     "none": {"readout": "none"},
@@ -157,6 +165,10 @@ class Request:
                 raise CaptionError(f"{error} (Settings were read from {self.config}.)") from error
             raise
         return settings
+
+    def started(self) -> "Request":
+        """For a run that starts from a model, whose shape a preset leaves as it is."""
+        return replace(self, recipe={key: value for key, value in self.recipe.items() if key not in SHAPE})
 
     def resumed(self) -> "Request":
         """For a run that goes on. It keeps its recipe as it was when it started, in whatever release."""

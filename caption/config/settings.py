@@ -70,12 +70,12 @@ class ObjectiveSettings(parts.ReinforceOptions, LossSettings):
 class TrainingSettings(Group):
     """training"""
 
-    epochs: int = setting(6, "passes over the training images")
-    batch_size: int = setting(24, "images a step over all processes, each with all its captions", 1)
+    epochs: int = setting(4, "passes over the training images")
+    batch_size: int = setting(16, "images a step over all processes, each with all its captions", 1)
     limit: int = setting(0, "take the first N images of each split; 0 takes all")
     seed: int = setting(0, "of the weights, the order and every draw", 0, 2**32 - 1)
     optimiser: str = setting("adamw", "the update rule", of=("adamw", "rmsprop"))
-    learning_rate: float = setting(2e-3, "the peak of the schedule", needs=LIKELIHOOD)
+    learning_rate: float = setting(4e-3, "the peak of the schedule", needs=LIKELIHOOD)
     schedule: str = setting("cosine", "of the learning rate", of=("cosine", "linear", "constant"))
     warmup: float = setting(0.05, "share of the steps over which the learning rate rises", 0, 1)
     weight_decay: float = setting(0.1, "on matrices only")

@@ -28,11 +28,11 @@ from caption.inference.prediction import Prediction
 from caption.model.annotations import Annotations
 from caption.model.attention.estimator import Estimator
 from caption.model.batches import make_batch, sampling_chance
-from caption.model.decoders.base import Decoder
+from caption.model.decoders.base import Decoder, evaluating
 from caption.model.following import follow
 from caption.model.hypothesis import Hypothesis
 from caption.model.kernels import PLAIN, Ops, TunedOps
-from caption.model.loss import evaluating, teach
+from caption.model.loss import teach
 from caption.model.search import search
 from caption.text.tokenisers import join, tokenise
 from caption.text.vocabulary import END, Vocabulary

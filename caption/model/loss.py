@@ -5,19 +5,18 @@
 summed over each caption's real words and averaged over captions. P real tokens, V words.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from caption.config.settings import LossSettings
 from caption.model.annotations import Annotations
 from caption.model.attention.estimator import Estimator, Lesson
 from caption.model.batches import Batch
-from caption.model.decoders.base import Decoder
+from caption.model.decoders.base import Decoder, evaluating
 from caption.model.records import Glimpse, Measures, Memory, State
 
 
@@ -74,15 +73,3 @@ def _gains(
             for one in passes
         )
     return gains.index_copy_(0, places, chosen - usual)
-
-
-@contextlib.contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode for a block, after which each layer is as it was."""
-    before = [(layer, layer.training) for layer in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for layer, training in before:
-            layer.training = training

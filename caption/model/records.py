@@ -60,6 +60,15 @@ class State:
 
 
 @dataclass(frozen=True)
+class Words:
+    """Input words, with the part of the LSTM's gates that does not depend on the state."""
+
+    ids: Tensor  # [N]
+    embedding: Tensor  # [N, E]
+    gates: Tensor  # [N, 4H]
+
+
+@dataclass(frozen=True)
 class Glimpse:
     """Where one step looked."""
 

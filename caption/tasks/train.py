@@ -72,7 +72,9 @@ def train(
             if finished(last, settings, run):
                 return run
         else:
-            settings = request.over(inherited_settings(source) if source else Settings())
+            settings = (
+                request.started().over(inherited_settings(source)) if source else request.over(Settings())
+            )
             settings = settings.updated({"encoder": encoder_name(settings.encoder)})
         _announce(settings, request)
         dataset = open_data(

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from caption import CaptionError, CaptionWarning, Settings
+from caption.config.formats import completed
 from caption.data.transform import Transform
 from caption.features.encoder import Encoder
 from caption.features.extraction import CachedFeatures, LiveFeatures
@@ -117,7 +118,7 @@ def test_timm_encoders_report_their_sizes_and_unfreeze_their_last_stage(name, ch
     assert learning == sorted(learning) and any(learning) and not all(learning)
 
 
-@pytest.mark.parametrize("kind", ["Dinov2", "ViT", "ResNet"])
+@pytest.mark.parametrize("kind", ["Dinov2", "ViT", "ViTMAE", "ResNet", "Swin", "DINOv3ConvNext"])
 def test_hugging_face_encoders(kind, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {
@@ -127,13 +128,40 @@ def test_hugging_face_encoders(kind, tmp_path):
         "patch_size": 8,
         "image_size": 64,
     }
-    sizes = {"hidden_sizes": [8, 16], "depths": [1, 1], "embedding_size": 8} if kind == "ResNet" else sizes
+    sizes = {
+        "ResNet": {"hidden_sizes": [8, 16], "depths": [1, 1], "embedding_size": 8},
+        "DINOv3ConvNext": {"hidden_sizes": [8, 16], "depths": [1, 1]},
+        "Swin": {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2, "image_size": 32},
+    }.get(kind, sizes)
     getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**sizes)).save_pretrained(
         tmp_path
     )
     transformers.ViTImageProcessor(image_mean=[0.1] * 3).save_pretrained(tmp_path)
     encoder = Encoder(Settings(encoder=str(tmp_path), image_size=32))
     assert encoder.shape == (4, 4, 16) and encoder.statistics[0] == (0.1,) * 3
+    pixels = torch.zeros(2, 3, 32, 32, dtype=torch.uint8)
+    pixels[1, :, :8, 24:] = 255  # each patch keeps its place, and no draw changes the features
+    plain, marked = encoder.extract(pixels).float()
+    assert torch.equal(encoder.extract(pixels)[0].float(), plain)
+    assert kind == "ResNet" or (marked - plain).norm(dim=-1).argmax() == 3
+
+
+@pytest.mark.parametrize("prefix", ["timm/", "hf-hub:timm/", "hf_hub:timm/"])
+def test_timms_models_by_their_names_on_the_hub(prefix):
+    assert (
+        small(encoder=f"{prefix}resnet18.a1_in1k", pretrained=False).digest()
+        == small(encoder="resnet18", pretrained=False).digest()
+    )
+
+
+def test_a_timm_transformer_ends_in_its_norm_but_not_in_a_model_of_format_1():
+    pixels = torch.randint(256, (1, 3, 32, 32), dtype=torch.uint8)
+    for normed in (True, completed({}, 1)["final_norm"]):
+        features = (
+            small(encoder="vit_tiny_patch16_224", pretrained=False, final_norm=normed).extract(pixels).float()
+        )
+        assert torch.allclose(features.std(-1, correction=0), torch.ones(()), atol=0.01) == normed
+    assert not normed
 
 
 @pytest.mark.parametrize(

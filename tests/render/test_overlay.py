@@ -12,6 +12,7 @@ from render.samples import HOSTILE, centre_of_light, maps
 from caption.errors import CaptionError, CaptionWarning
 from caption.render import fonts, frames
 from caption.render.animation import save_gif
+from caption.render.looks import STYLES, Look
 from caption.render.overlay import overlay_figure, overlay_image, overlay_png, save_overlay
 
 
@@ -32,10 +33,10 @@ def drawn_panel(sample, index):
 def test_light_falls_on_the_cell_within_the_view(view, mode):
     sample = maps(["dog"], grid=(5, 7), cells=[(1, 5)], view=view, mode=mode)
     expected = view[0] + 5.5 / 7 * (view[2] - view[0]), view[1] + 1.5 / 5 * (view[3] - view[1])
-    panel = np.asarray(drawn_panel(sample, 1))
-    if view != (0, 0, 1, 1):  # the view's outline is the same wherever attention is
-        blank = dataclasses.replace(sample, attention=0 * sample.attention, mode="expectation")
-        panel = panel.astype(int) - np.asarray(drawn_panel(blank, 1))
+    blank = dataclasses.replace(sample, attention=0 * sample.attention, mode="expectation")
+    panel = np.asarray(drawn_panel(sample, 1), int) - np.asarray(
+        drawn_panel(blank, 1)
+    )  # less the view's outline
     assert centre_of_light(panel) == pytest.approx(expected, abs=0.012)
 
 
@@ -50,6 +51,70 @@ def test_a_glimpse_draws_its_boxes_and_the_path_so_far():
     first, second = frames.frames(sample, frames.photograph(sample, 300))
     assert first.getpixel((30, 100)) == second.getpixel((210, 90)) == frames.MARK
     assert second.getpixel((150, 100)) == frames.PATH != first.getpixel((150, 100))
+
+
+def change(sample, look):
+    """How far each pixel of the first word's frame is from a frame without any attention."""
+    photo = frames.photograph(sample, 140)
+    blank = dataclasses.replace(sample, attention=0 * sample.attention, posterior=None)
+    lit, unlit = (np.asarray(frames.frames(one, photo, look)[0], int) for one in (sample, blank))
+    return np.abs(lit - unlit).sum(-1)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("tone", [0, 255])
+def test_attention_shows_on_black_and_white_and_a_diffuse_map_is_never_the_stronger(style, tone):
+    sharp = maps(["dog"], Image.new("RGB", (70, 70), (tone,) * 3), grid=(7, 7), cells=[(3, 3)])
+    mixes = (
+        dataclasses.replace(sharp, attention=share * sharp.attention + (1 - share) / 49)
+        for share in (1, 0.05, 0)
+    )
+    strong, weak, none = (change(one, Look(style)) for one in mixes)
+    assert strong.max() > 200 and strong.max() >= weak.max() and none.max() == 0
+
+
+def test_the_posterior_is_drawn_and_named_unless_the_prior_is_asked_for():
+    sample = maps(["dog"], cells=[(0, 0)], posterior=maps(["dog"], cells=[(3, 3)]).attention, model="mine")
+    for look, name, centre in ((Look(), "posterior", 7 / 8), (Look(show="prior"), "prior", 1 / 8)):
+        assert centre_of_light(change(sample, look)[..., None]) == pytest.approx((centre, centre), abs=0.04)
+        assert texts(overlay_figure(sample, look))[1].startswith(f"mine: {name}")
+
+
+def test_regions_are_drawn_from_their_boxes():
+    weights, boxes = (
+        np.array([[0.05, 0.9, 0.05]]),
+        np.array([[0, 0, 1, 1], [0.5, 0.1, 0.9, 0.5], [0, 0, 0.2, 0.2]]),
+    )
+    sample = dataclasses.replace(maps(["dog"]), attention=weights, used=weights, locations=boxes)
+    assert centre_of_light(change(sample, Look())[..., None]) == pytest.approx((0.7, 0.3), abs=0.02)
+
+
+def test_a_pdf_embeds_truetype_and_an_svgs_text_is_text(tmp_path):
+    for name in ("a.pdf", "a.svg"):
+        save_overlay(maps(["frisbee"]), tmp_path / name)
+    assert (
+        b"/FontFile2" in (tmp_path / "a.pdf").read_bytes()
+        and b"/Type3" not in (tmp_path / "a.pdf").read_bytes()
+    )
+    assert ">frisbee</text>" in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.parametrize(("text", "font"), [("रंगीन kite छत पर", "Devanagari"), ("ว่าวอยู่ที่นี่", "NotoSansThai")])
+def test_mixed_scripts_keep_every_letter_and_thai_its_tone_marks(text, font):
+    if not any(font in one.name for one in fonts._installed()):
+        pytest.skip("Noto's fonts are not installed")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert overlay_png(maps(text.split())) and texts(overlay_figure(maps(text.split())))[0] == text
+    assert font in fonts.fonts_for(text)[1][-1].name
+
+
+def test_arabic_letters_are_joined():
+    def width(text):
+        figure = overlay_figure(maps([text]))
+        return figure.axes[0].texts[0].get_window_extent().width
+
+    assert width("سسسس") < 0.85 * 4 * width("س")
 
 
 def test_a_rotated_photograph_is_drawn_upright(tmp_path):

@@ -33,8 +33,4 @@ class Bahdanau(Recurrent):
         if self.gate is not None:
             context = self.gate(state.hidden).sigmoid() * context
         hidden, cell = self.update(words, context, state, memory)
-        return (
-            torch.cat([words.embedding, hidden, context], -1),
-            glimpse,
-            state.next(hidden=hidden, cell=cell),
-        )
+        return self.joined(words, hidden, context, state.rows, memory), glimpse, state.next(hidden=hidden, cell=cell)

@@ -7,7 +7,8 @@
 B images, N rows, L locations, V words, P real tokens.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -103,3 +104,15 @@ class Decoder(Part, nn.Module):
             glimpses.append(glimpse)
         output, seen = torch.cat(outputs), Glimpse.join(glimpses)
         return (output, seen) if packed else (output[captions.real], seen[captions.real])
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a block, after which each layer is as it was."""
+    before = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in before:
+            layer.training = training

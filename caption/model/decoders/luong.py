@@ -39,7 +39,7 @@ class Luong(Recurrent):
         hidden, cell = self.update(words, fed, state, memory)
         context, glimpse = self.attention(hidden, state, memory)
         if self.direct:
-            output, passed = torch.cat([words.embedding, hidden, context], -1), context
+            output, passed = self.joined(words, hidden, context, state.rows, memory), context
         else:
             output = passed = self.combine(torch.cat([context, hidden], -1)).tanh()
         if self.feed == "posterior":  # it has to wait for the word
@@ -53,5 +53,5 @@ class Luong(Recurrent):
         posterior = self.posterior(output, prior, memory, state.rows, words.ids)
         return memory.ops.product(posterior, memory.values, state.rows)
 
-    def logits(self, output: Tensor) -> Tensor:
-        return super().logits(output) if self.direct else self.vocabulary(self.drop(output))
+    def output_layers(self, output: Tensor) -> Tensor:
+        return super().output_layers(output) if self.direct else self.vocabulary(self.drop(output))

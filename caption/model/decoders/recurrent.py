@@ -3,7 +3,7 @@
 B images, N rows, D the annotations' width, H the LSTM's, E the embedding's, V words.
 """
 
-from dataclasses import dataclass
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -15,9 +15,9 @@ from caption.config.parts import RecurrentOptions
 from caption.config.registry import READOUTS, SCORES
 from caption.model.annotations import Annotations
 from caption.model.attention.marginal import Mixture
-from caption.model.decoders.base import Decoder
-from caption.model.kernels import Linear, current
-from caption.model.records import Glimpse, Memory, State
+from caption.model.decoders.base import Decoder, evaluating
+from caption.model.kernels import Linear, Ops, current
+from caption.model.records import Glimpse, Memory, State, Words
 from caption.model.rows import Rows
 
 
@@ -27,17 +27,8 @@ class LSTMState(State):
     feed: Tensor  # [N, F], what the last step passes on to this one's LSTM
 
 
-@dataclass(frozen=True)
-class Words:
-    """Input words, with the part of the LSTM's gates that does not depend on the state."""
-
-    ids: Tensor  # [N]
-    embedding: Tensor  # [N, E]
-    gates: Tensor  # [N, 4H]
-
-
 class Recurrent(Decoder):
-    """A subclass makes `recurrent`, calls `add_output`, and writes `advance`, whose output is [E y; h; z].
+    """A subclass makes `recurrent`, calls `add_output`, and writes `advance`, whose output is `joined`.
 
     deep      p = softmax(L_o tanh(E y + L_h h + L_z z))          Xu et al.'s
     direct    p = softmax(L_o tanh(E y + L_h h) + U z)
@@ -101,7 +92,14 @@ class Recurrent(Decoder):
         kept = bits.view(torch.int16)[: values.numel()].view(values.shape) >= round((self.rate - 0.5) * 2**16)
         return values * kept.to(values.dtype).div_(1 - self.rate)
 
-    def start(self, annotations: Annotations | Tensor) -> tuple[Memory, State]:
+    def start(
+        self,
+        annotations: Annotations | Tensor,
+        ops: Ops | None = None,
+        mode: str = "",
+        sampled: Tensor | None = None,
+    ) -> tuple[Memory, State]:
+        """A grid, and the other arguments, are for callers that do not go through `open`."""
         annotations = Annotations.of(annotations).to(self.embedding.weight.dtype)
         values, mean = annotations.values, annotations.mean()
         if self.projection is not None:
@@ -109,9 +107,12 @@ class Recurrent(Decoder):
             mean = self.drop(functional.layer_norm(mean, mean.shape[1:]))
         if self.smoothing:
             values = annotations.blurred(values, self.smoothing)
-        memory = Memory(annotations, values, self.attention.keys(values, annotations), mode=self.modes[0])
+        keys = self.attention.keys(values, annotations)
+        memory = Memory(annotations, values, keys, {}, ops or current(), mode or self.modes[0], sampled)
         if self.mean_gates is not None:
-            memory.extras["gates"] = self.mean_gates(annotations.mean(values))
+            # Projected after the mean, not before: each location's own norm forgets how strong it was.
+            gist = mean if self.projection is None else self.drop(self.projection(mean).relu())
+            memory.extras.update(gist=gist, gates=self.mean_gates(gist))
         if self.attention.summed:
             memory.extras["mixture"] = Mixture(self.evidence(values))
         hidden, cell = (network(mean).to(values.dtype) for network in self.initial)
@@ -137,6 +138,12 @@ class Recurrent(Decoder):
             gates = gates + memory.extras["gates"].index_select(0, state.rows.image)
         return memory.ops.lstm(gates, state.cell)
 
+    def joined(self, words: Words, hidden: Tensor, context: Tensor, rows: Rows, memory: Memory) -> Tensor:
+        """A step's output, [E y; h; z]. With mean feeding, the direct term reads z + mean_i a_i."""
+        if self.direct and self.mean_gates is not None:
+            context = context + memory.extras["gist"].index_select(0, rows.image)
+        return torch.cat([words.embedding, hidden, context], -1)
+
     def step(self, words: Tensor | Words, state: Any, memory: Memory) -> tuple[Tensor, Glimpse, State]:
         return self.advance(words if isinstance(words, Words) else self.embed(words), state, memory)
 
@@ -148,7 +155,11 @@ class Recurrent(Decoder):
         embedding, rest = output[:, : sum(self.sizes)].split(self.sizes, -1)
         return self.vocabulary(self.drop(torch.tanh(embedding + self.deep(self.drop(rest)))))
 
-    def logits(self, output: Tensor) -> Tensor:
+    def logits(self, output: Tensor, ops: Ops | None = None, dropout: bool = True) -> Tensor:
+        with (ops or current()).active(), nullcontext() if dropout else evaluating(self):
+            return self.output_layers(output)
+
+    def output_layers(self, output: Tensor) -> Tensor:
         logits = self.deep_logits(output)
         return logits + self.evidence(self.drop(output[:, -self.width :])) if self.direct else logits
 
