@@ -17,12 +17,13 @@ from caption.config.effect import inert
 from caption.config.presets import resolve
 from caption.config.registry import MECHANISMS
 from caption.model.batches import make_batch, sampling_chance
+from caption.text.vocabulary import END
 from caption.training.phases import PHASES
 from caption.training.stepper import Stepper
 
 TEXTS = [["a red dog runs", "a dog"], ["a blue cat", "one cat sits here"], ["a red cat"]]
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 40, 50, 3), np.uint8)
-BASE = SMALL | {"min_count": 1, "max_length": 4, "radius": 1, "image_size": 32, "grid": 0, "warmup": 0.0}
+BASE = SMALL | {"min_count": 1, "max_length": 12, "radius": 1, "image_size": 32, "grid": 0, "warmup": 0.0}
 OTHERS = {
     **{
         "image_size": 24,
@@ -34,6 +35,7 @@ OTHERS = {
     },
     **{"warmup": 0.9, "clip": 0.01, "top_p": 0.5, "scan_words": 3, "no_repeat": 1, "length_penalty": -3.0},
     **{"mode": "sample", "expectation": 0.3, "dropout": 0.6, "beam": 1, "finetune": 1},
+    **{"schedule": "constant", "max_length": 2},
 }
 # These act on the run as a whole, whatever the preset. The tests of runs, files and paths show each at work.
 OF_THE_RUN = {
@@ -43,7 +45,7 @@ OF_THE_RUN = {
 
 
 def another(spec, value):
-    if spec.name in OTHERS:
+    if OTHERS.get(spec.name, value) != value:
         return OTHERS[spec.name]
     if choices := spec.metadata["choices"] or tuple(getattr(MECHANISMS.get(spec.name), "built_in", ())):
         return next(one for one in choices if one != value)
@@ -66,11 +68,12 @@ def outcome(settings):
             else None
         )
         for step in range(steps):
-            sampled = np.array([0.1, 0.45, 0.6]) < sampling_chance(settings, step / steps)
+            sampled = np.array([0.1, 0.45, 0.9]) < sampling_chance(settings, step / steps)
             stepper(make_batch([0, 1, 2], inputs, ids, sampled, settings, model.device), step)
         if stepper:
             with stepper.averaged_weights():
                 kept = [one.clone() for one in model.state_dict().values()]
+    model.decoder.vocabulary.bias.data[END] -= 9  # so that captions are long enough to repeat a word
     found = model.search(model.encoder.extract(pixels), model.search_settings())
     texts = [[(one.ids, one.score) for one in own] for own in found]
     return hashlib.sha256(repr(texts).encode() + b"".join(one.numpy().tobytes() for one in kept)).digest()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import fields
+from types import SimpleNamespace
 
 from caption.config import parts
 from caption.config.options import Group, flag
@@ -9,10 +10,11 @@ from caption.config.registry import ENCODERS, MECHANISMS, added_parts, decoding_
 from caption.errors import warn
 
 
-def unmet(settings: Group) -> dict[str, str]:
-    """The settings whose own condition fails, each with the reason."""
+def unmet(settings: Group, unused: Iterable[str] = ()) -> dict[str, str]:
+    """The settings whose own condition fails, each with the reason. Those that are `unused` count as zero."""
+    values = SimpleNamespace(**vars(settings) | dict.fromkeys(unused, 0))
     needs = {spec.name: spec.metadata["needs"] for spec in fields(settings)}
-    return {name: f"it needs {need[0]}" for name, need in needs.items() if need and not need[1](settings)}
+    return {name: f"it needs {need[0]}" for name, need in needs.items() if need and not need[1](values)}
 
 
 def inert(settings: Group) -> dict[str, str]:
@@ -22,12 +24,13 @@ def inert(settings: Group) -> dict[str, str]:
     owned = {name for group in groups for name in group.names()} | MECHANISMS.keys() - {"decoder"}
     chosen = [ENCODERS.chosen(settings), *decoding_parts(settings)]
     used = {name for part in chosen for name in part.uses(settings)}
-    used -= {name for part in chosen for name in part.ignores}
+    ignored = {name for part in chosen for name in part.ignores}
     if not any(part.kind == "estimator" or len(getattr(part, "modes", ())) > 1 for part in chosen):
         owned.add("mode")
     names = ["encoder", "decoder", *(kind for kind in MECHANISMS if kind in used)]
     choices = " ".join(f"{flag(kind)} {getattr(settings, kind)}" for kind in names)
-    return unmet(settings) | dict.fromkeys(sorted(owned - used), f"nothing in {choices} uses it")
+    unused = owned - used | ignored
+    return unmet(settings, unused) | dict.fromkeys(sorted(unused), f"nothing in {choices} uses it")
 
 
 def name_inert(given: Iterable[str], reasons: dict[str, str]) -> None:

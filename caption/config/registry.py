@@ -23,7 +23,7 @@ class Part:
     parts: ClassVar[tuple[str, ...]] = ()  # the kinds of part that it builds
     ignores: ClassVar[
         tuple[str, ...]
-    ] = ()  # settings, of its group or of those parts, that have no effect under it
+    ] = ()  # settings that have no effect under it, whoever else uses them
 
     @classmethod
     def inner_parts(cls, settings: Any) -> list[type["Part"]]:

@@ -44,7 +44,7 @@ def test_maps_depend_on_the_state(choices):
 @every_combination
 def test_search_agrees_with_forced_rescoring_and_with_single_images(choices):
     model, features = tiny_model(**choices), annotations()
-    model.decoder.vocabulary.bias.data[2] += 2  # so that captions end
+    model.decoder.vocabulary.bias.data[2] += 2 + 6 * choices.get("direct", False)  # so that captions end
     settings = model.search_settings(beam=4, max_length=9)
     together, ended = model.search(features, settings), 0
     for image, beams in zip(features, together, strict=True):

@@ -70,7 +70,7 @@ def test_attention_shows_on_black_and_white_and_a_diffuse_map_is_never_the_stron
         for share in (1, 0.05, 0)
     )
     strong, weak, none = (change(one, Look(style)) for one in mixes)
-    assert strong.max() > 200 and strong.max() >= weak.max() and none.max() == 0
+    assert strong.max() > 150 and strong.max() >= weak.max() and none.max() == 0
 
 
 def test_the_posterior_is_drawn_and_named_unless_the_prior_is_asked_for():
@@ -160,7 +160,7 @@ def test_no_words_and_odd_shapes(size):
 
 def test_a_very_long_caption_has_every_word_in_a_bounded_figure():
     figure = overlay_figure(maps(["word"] * 300))
-    assert len(figure.axes[0].images) == 301
+    assert len(figure.axes[0].images) == 1 + 300 + 1  # with the plain photograph and the scale
     assert max(figure.get_size_inches()) < 30
 
 

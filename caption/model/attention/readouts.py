@@ -37,6 +37,7 @@ class Mean(Readout):
     """No attention: z = mean_i a_i."""
 
     Options = Group
+    ignores = ("coverage",)
 
     def keys(self, values: Tensor, annotations: Annotations) -> Tensor:
         return annotations.mean(values)

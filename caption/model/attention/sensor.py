@@ -22,7 +22,7 @@ class Sensor(Readout):
     """l ~ N(Linear(h), std^2); z = relu(W_what relu(W patches(l)) + W_where relu(W l))."""
 
     Options = GlimpseOptions
-    ignores = ("entropy_weight",)
+    ignores = ("entropy_weight", "coverage")  # its entropy is fixed, and no gradient passes through its map
     modes = Reinforce.modes
 
     @classmethod
