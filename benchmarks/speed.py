@@ -22,12 +22,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
-from caption.model.batches import make_batch  # noqa: E402
 
 from caption.config.presets import AS_PUBLISHED, resolve  # noqa: E402
 from caption.config.settings import Settings  # noqa: E402
 from caption.features.encoder import Encoder  # noqa: E402
 from caption.inference.captioner import Captioner  # noqa: E402
+from caption.model.batches import make_batch  # noqa: E402
 from caption.model.devices import pick_device, uses_bfloat16  # noqa: E402
 from caption.text.vocabulary import END, SPECIAL, Vocabulary  # noqa: E402
 from caption.training.objective import Likelihood  # noqa: E402

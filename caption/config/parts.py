@@ -41,7 +41,7 @@ class RecurrentOptions(DecoderOptions):
     annotation_size: int = setting(160, "project annotations to this width; 0 leaves them raw", 0, 65536)
     dropout: float = setting(0.25, "on the projected annotations and in the output layers", 0, 0.99)
     direct: bool = setting(True, "add the context's evidence straight to the words' logits")
-    mean_feeding: bool = setting(True, "give the LSTM and the direct output the mean annotation at every step")
+    mean_feeding: bool = setting(True, "give the LSTM and the output the mean annotation at every step")
     smoothing: float = setting(0.0, "blur the projected annotations by this share of the image's side", 0, 1)
 
 

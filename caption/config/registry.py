@@ -21,9 +21,7 @@ class Part:
     kind: ClassVar[str]  # also the setting that chooses one
     Options: ClassVar[type[Group]] = Group  # its settings; a class that declares none is handed them all
     parts: ClassVar[tuple[str, ...]] = ()  # the kinds of part that it builds
-    ignores: ClassVar[
-        tuple[str, ...]
-    ] = ()  # settings that have no effect under it, whoever else uses them
+    ignores: ClassVar[tuple[str, ...]] = ()  # settings that have no effect under it, whoever else uses them
 
     @classmethod
     def inner_parts(cls, settings: Any) -> list[type["Part"]]:

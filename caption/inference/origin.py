@@ -31,15 +31,22 @@ class Origin:
         """What two runs with the same settings must also share to be repeats of one experiment."""
         return self.version, self.data_digest, self.init_digest, self.encoder_digest
 
-    def overlap(self, examples: Sequence[Example], digests: Sequence[bytes]) -> tuple[int, int]:
-        """How many of these images it was trained on: by their content, and by their name alone."""
-        contents, known = _unpacked(self.contents), _unpacked(self.names)
+    def overlap(
+        self, examples: Sequence[Example], digests: Sequence[bytes], others: Iterable[Example] = ()
+    ) -> tuple[int, int]:
+        """How many of these images it was trained on: by their content, and by their name alone.
+
+        A name says nothing if `others` of the same data set have it too, as in train/1.jpg and test/1.jpg.
+        """
+        contents, known = _unpacked(self.contents), _unpacked(self.names) - set(map(_name, others))
         same = [digest[:WIDTH] in contents for digest in digests]
         alike = [not copy and _name(one) in known for one, copy in zip(examples, same, strict=True)]
         return sum(same), sum(alike)
 
-    def warn_of_overlap(self, split: str, examples: Sequence[Example], digests: Sequence[bytes]) -> int:
-        same, alike = self.overlap(examples, digests)
+    def warn_of_overlap(
+        self, split: str, examples: Sequence[Example], digests: Sequence[bytes], others: Iterable[Example]
+    ) -> int:
+        same, alike = self.overlap(examples, digests, others)
         counts = [f"{same:,} by content"] * bool(same) + [f"{alike:,} by name alone"] * bool(alike)
         if counts:
             warn(

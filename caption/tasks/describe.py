@@ -49,7 +49,8 @@ def describe(
     """
     given = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
     # Earlier overlays in a folder of photographs are not themselves photographs to caption.
-    files = [file for file in find_images(given) if file in given or not file.stem.endswith(OVERLAY[:-1])]
+    named = set(given)
+    files = [file for file in find_images(given) if file in named or not file.stem.endswith(OVERLAY[:-1])]
     if not files:
         raise CaptionError(f"There are no images in {', '.join(map(str, given))}.")
     look, stems = Look.of(style, show), _stems(given, files)

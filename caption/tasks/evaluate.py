@@ -92,11 +92,12 @@ def evaluate(
     METEOR is scored where its extra is installed, unless `meteor` says otherwise. Under torchrun the
     images are shared out, and only the first process scores them.
     """
-    dataset = open_data(data, images, **take_reading(options)).limited(limit)
+    whole = open_data(data, images, **take_reading(options))
+    dataset = whole.limited(limit)
     split = choose_split(dataset, split)
     examples: Sequence[Example] = dataset.split(split)
     if output is not None:
-        guard([(output, "results")], dataset_files(dataset))
+        guard([(output, "results")], dataset_files(whole))
     with ranks.joined(pick_device(device)) as device:
         captioner = model if isinstance(model, Captioner) else load(model, device)
         settings, encoder = captioner.search_settings(**options), captioner.encoder
@@ -110,7 +111,8 @@ def evaluate(
         if not examples:
             raise CaptionError(f"No image of the split {split!r} can be read.")
         paths = [example.path for example in examples]
-        seen = captioner.origin.warn_of_overlap(split, examples, digests(paths, cache_root(cache)))
+        others = (example for name, own in whole.splits.items() if name != split for example in own)
+        seen = captioner.origin.warn_of_overlap(split, examples, digests(paths, cache_root(cache)), others)
         features: Features = (
             CachedFeatures(encoder, paths, cache).fill() if shared else LiveFeatures(encoder, paths)
         )

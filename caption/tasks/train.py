@@ -22,7 +22,7 @@ from caption.features.encoder import Encoder
 from caption.features.extraction import CachedFeatures, Features, LiveFeatures
 from caption.inference.checkpoint import read_checkpoint
 from caption.inference.origin import data_digest, fingerprints
-from caption.inference.saved import find_model, model_name, restore_model, stored_settings
+from caption.inference.saved import find_model, model_name, restore_model, stored_origin, stored_settings
 from caption.model.devices import enough_memory, pick_device
 from caption.tasks.inputs import Data, open_data, unreadable
 from caption.text.tokenisers import choose_tokeniser
@@ -67,15 +67,9 @@ def train(
     with ranks.joined(pick_device(device)) as device, run.locked():
         last = checkpoint_to_resume(run, resume, overwrite)
         source = read_checkpoint(find_model(init)) if init and last is None else None
-        if last is not None:
-            settings = request.resumed().over(stored_settings(last))
-            if finished(last, settings, run):
-                return run
-        else:
-            settings = (
-                request.started().over(inherited_settings(source)) if source else request.over(Settings())
-            )
-            settings = settings.updated({"encoder": encoder_name(settings.encoder)})
+        settings = _settings(request, last, source)
+        if last is not None and finished(last, settings, run):
+            return run
         _announce(settings, request)
         dataset = open_data(
             data,
@@ -116,7 +110,7 @@ def train(
         known = fingerprints(corpus.examples, contents[: len(corpus.examples)], model.origin)
         model.origin = replace(model.origin, data=dataset.name, data_digest=identity, **known)
         model.name = model_name(run.best)
-        model.origin.warn_of_overlap("val", validation, contents[len(corpus.examples) :])
+        model.origin.warn_of_overlap("val", validation, contents[len(corpus.examples) :], corpus.examples)
         log.info(
             f"Training on {len(corpus.examples):,} images, {sum(map(len, corpus.words)):,} captions and "
             f"{len(model.vocabulary.words):,} words; validating on {len(validation):,} images; device {device}."
@@ -126,6 +120,18 @@ def train(
             features = CachedFeatures(network, paths, cache).fill()
         Trainer(model.to(device), corpus, validation, features, run, progress).train(state)
     return run
+
+
+def _settings(request: Request, last: Checkpoint | None, source: Checkpoint | None) -> Settings:
+    """Of a run that goes on from `last`, starts from the model `source`, or starts afresh."""
+    if last is not None:
+        origin, stored = stored_origin(last), stored_settings(last)
+        another = origin.version and origin.preset != request.preset
+        settings = (request if another else request.resumed()).over(stored)
+        same = encoder_name(settings.encoder) == encoder_name(stored.encoder)  # format 1 kept relative paths
+        return settings.updated({"encoder": stored.encoder}) if same else settings
+    settings = request.started().over(inherited_settings(source)) if source else request.over(Settings())
+    return settings.updated({"encoder": encoder_name(settings.encoder)})
 
 
 def _announce(settings: Settings, request: Request) -> None:

@@ -208,6 +208,33 @@ def test_parquet_with_the_images_inside(path, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "saving", [{}, {"compression": "zstd", "row_group_size": 1}, {"compression": None, "version": "1.0"}]
+)
+@pytest.mark.parametrize(
+    "form", ["plain", "categories", "large strings", "pandas index", "reversed", "bare bytes"]
+)
+def test_parquet_however_it_was_saved(form, saving, tmp_path):
+    import pyarrow.parquet
+
+    columns = {
+        "file_name": ["a.jpg", "b.jpg"],
+        "Caption": ['A "café", wet', "007"],
+        "split": ["train", "test"],
+    }
+    columns |= {"pandas index": {"__index_level_0__": [7, 3]}, "bare bytes": {"jpg": [b"1", b"2"]}}.get(
+        form, {}
+    )
+    kinds = {
+        "categories": pyarrow.dictionary(pyarrow.int8(), pyarrow.string()),
+        "large strings": pyarrow.large_string(),
+    }
+    arrays = {name: pyarrow.array(values, kinds.get(form)) for name, values in columns.items()}
+    table = pyarrow.table(dict(reversed(arrays.items())) if form == "reversed" else arrays)
+    pyarrow.parquet.write_table(table, tmp_path / "all.parquet", **saving)
+    assert read(tmp_path)[0] == {"a.jpg": ("train", ['A "café", wet']), "b.jpg": ("test", ["007"])}
+
+
+@pytest.mark.parametrize(
     "references",
     [
         {

@@ -60,11 +60,13 @@ def test_the_direct_output_and_mean_feeding(name):
     if name == "bahdanau":
         z = torch.sigmoid(decoder.gate(before.hidden[0])) * z
     mean = torch.nn.functional.layer_norm(annotations(1).mean((0, 1, 2)), (64,))
-    gist = decoder.projection(mean).relu()
+    gist = decoder.gist(mean).relu()
     decoder.word_gates.bias.data += decoder.mean_gates.weight @ gist
     h, _ = lstm(decoder, z if name == "bahdanau" else before.feed[0], before)
-    s = decoder.vocabulary(torch.tanh(decoder.embedding.weight[5] + decoder.deep(h)))
-    assert_close((after.hidden[0], decoder.logits(output)[0]), (h, s + decoder.evidence.weight @ (z + gist)))
+    s = decoder.vocabulary(
+        torch.tanh(decoder.embedding.weight[5] + decoder.deep(h)) + decoder.mean_output(gist)
+    )
+    assert_close((after.hidden[0], decoder.logits(output)[0]), (h, s + decoder.evidence.weight @ z))
     assert_close(after.feed[0], z[: 10 * (name == "luong")])
 
 

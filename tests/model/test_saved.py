@@ -11,27 +11,39 @@ from support import ROOT
 
 import caption
 from caption import CaptionError, CaptionWarning
+from caption.config.presets import resolve
 from caption.inference import checkpoint
 
-FORMAT_1 = ROOT / "tests/fixtures/format-1"
+SCENES = ROOT / "tests/fixtures/format-1/scenes"
+every_format = pytest.mark.parametrize("version", range(1, checkpoint.FORMAT + 1))
 
 
-def test_a_model_of_format_1_opens_whole():
-    expected = json.loads((FORMAT_1 / "expected.json").read_text())
+@every_format
+def test_a_model_of_each_format_opens_whole(version):
+    folder = ROOT / f"tests/fixtures/format-{version}"
+    expected = json.loads((folder / "expected.json").read_text())
     for name in ("model.safetensors", "run"):
-        (result,) = caption.load(FORMAT_1 / name, "cpu").describe([FORMAT_1 / "scenes/images/test-00000.png"])
-        assert (result.text, result.mode) == (expected[name]["text"], "argmax")
-        np.testing.assert_allclose(result.attention, expected[name]["attention"], atol=2e-3)
+        (result,) = caption.load(folder / name, "cpu").describe([SCENES / "images/test-00000.png"])
+        assert (result.text, result.mode) == (expected[name]["text"], expected[name].get("mode", "argmax"))
+        for kind in expected[name].keys() & {"attention", "posterior"}:
+            np.testing.assert_allclose(getattr(result, kind), expected[name][kind], atol=2e-3)
 
 
-def test_a_run_of_format_1_resumes(tmp_path):
-    run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+@every_format
+def test_a_run_of_each_format_resumes(version, tmp_path):
+    run = shutil.copytree(ROOT / f"tests/fixtures/format-{version}/run", tmp_path / "run")
     before = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     history = caption.train(
-        FORMAT_1 / "scenes", run, resume=True, epochs=len(before) + 1, device="cpu"
+        SCENES, run, preset="hard", resume=True, epochs=len(before) + 1, device="cpu"
     ).history()
     assert history[:-1] == before
     assert history[-1]["loss"] == pytest.approx(before[-1]["loss"], rel=0.15)  # it went on from there
+
+
+def test_what_format_1_lacks_does_not_come_from_todays_defaults():
+    folder = ROOT / "tests/fixtures/format-1/run"
+    assert resolve(config=folder / "settings.json") == caption.load(folder).settings
+    assert not caption.load(folder).settings.mean_feeding and caption.Settings().mean_feeding
 
 
 @pytest.mark.parametrize(

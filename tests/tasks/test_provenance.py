@@ -42,6 +42,16 @@ def test_scoring_on_training_images_warns_with_the_count(runs, scenes, tmp_path)
     )
 
 
+def test_images_that_are_numbered_within_each_split_raise_no_alarm(scenes, tmp_path, recwarn):
+    for split in ("train", "val"):
+        (tmp_path / split).mkdir()
+        (tmp_path / split / "metadata.csv").write_text("file_name,text\n0.png,a dog\n1.png,a cat\n")
+        for number in range(2):
+            shutil.copy(scenes / f"images/{split}-0000{number}.png", tmp_path / split / f"{number}.png")
+    caption.evaluate(caption.train(tmp_path, tmp_path / "run", **TINY).folder, tmp_path, **QUICK)
+    assert not any("training images" in str(one.message) for one in recwarn)
+
+
 @pytest.mark.parametrize("name", ["flickr8k-soft", "flickr8k-hard"])
 def test_the_bundled_models_know_their_training_images(name):
     origin = stored_origin(read_checkpoint(find_model(name)))

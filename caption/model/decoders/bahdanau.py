@@ -1,6 +1,5 @@
 """The decoder of Show, Attend and Tell."""
 
-import torch
 from torch import Tensor, nn
 
 from caption.config.parts import BahdanauOptions
@@ -33,4 +32,8 @@ class Bahdanau(Recurrent):
         if self.gate is not None:
             context = self.gate(state.hidden).sigmoid() * context
         hidden, cell = self.update(words, context, state, memory)
-        return self.joined(words, hidden, context, state.rows, memory), glimpse, state.next(hidden=hidden, cell=cell)
+        return (
+            self.joined(words, hidden, context, state.rows, memory),
+            glimpse,
+            state.next(hidden=hidden, cell=cell),
+        )

@@ -33,6 +33,8 @@ class Recurrent(Decoder):
     deep      p = softmax(L_o tanh(E y + L_h h + L_z z))          Xu et al.'s
     direct    p = softmax(L_o tanh(E y + L_h h) + U z)
     marginal  p = sum_i alpha_i softmax(L_o tanh(E y + L_h h) + U a_i)
+
+    With mean feeding the LSTM also reads m = relu(W mean_i a_i), and M m is added after the tanh.
     """
 
     Options: ClassVar[type[Group]] = RecurrentOptions
@@ -73,14 +75,22 @@ class Recurrent(Decoder):
         self.word_gates = Linear(settings.embedding_size, 4 * hidden)
         self.attention = READOUTS.build(settings, self.width)
         self.modes, self.direct = self.attention.modes, settings.direct or self.attention.summed
-        self.mean_gates = Linear(self.width, 4 * hidden, bias=False) if settings.mean_feeding else None
+        self.mean_feeding = settings.mean_feeding
+        if (
+            self.mean_feeding
+        ):  # through layers of its own: those of the locations learn to mistrust one sample
+            self.gist, self.mean_gates = Linear(channels, hidden), Linear(hidden, 4 * hidden, bias=False)
 
     def add_output(self, settings: RecurrentOptions, words: int) -> None:
-        self.sizes = [settings.embedding_size, settings.hidden_size + self.width * (not self.direct)]
-        self.deep = Linear(self.sizes[1], settings.embedding_size)
-        self.vocabulary = Linear(settings.embedding_size, words)
+        embedding, hidden = settings.embedding_size, settings.hidden_size
+        within = self.width * (not self.direct)  # of the context, inside the tanh
+        self.sizes = [embedding, hidden + within, self.width - within, embedding * self.mean_feeding]
+        self.deep = Linear(hidden + within, embedding)
+        self.vocabulary = Linear(embedding, words)
         if self.direct:
             self.evidence = Linear(self.width, words, bias=False)
+        if self.mean_feeding:
+            self.mean_output = Linear(hidden, embedding, bias=False)
 
     def drop(self, values: Tensor) -> Tensor:
         if not (self.training and self.rate):
@@ -109,10 +119,11 @@ class Recurrent(Decoder):
             values = annotations.blurred(values, self.smoothing)
         keys = self.attention.keys(values, annotations)
         memory = Memory(annotations, values, keys, {}, ops or current(), mode or self.modes[0], sampled)
-        if self.mean_gates is not None:
-            # Projected after the mean, not before: each location's own norm forgets how strong it was.
-            gist = mean if self.projection is None else self.drop(self.projection(mean).relu())
-            memory.extras.update(gist=gist, gates=self.mean_gates(gist))
+        if self.mean_feeding:
+            gist = self.drop(self.gist(mean).relu())
+            memory.extras["gates"] = self.mean_gates(gist)
+            if hasattr(self, "mean_output"):
+                memory.extras["output"] = self.mean_output(gist)
         if self.attention.summed:
             memory.extras["mixture"] = Mixture(self.evidence(values))
         hidden, cell = (network(mean).to(values.dtype) for network in self.initial)
@@ -134,15 +145,14 @@ class Recurrent(Decoder):
     def update(self, words: Words, extra: Tensor, state: LSTMState, memory: Memory) -> tuple[Tensor, Tensor]:
         """LSTM([E y; extra], h, c); with mean feeding, LSTM([E y; extra; mean_i a_i], h, c)."""
         gates = words.gates + self.recurrent(torch.cat([extra, state.hidden], -1))
-        if self.mean_gates is not None:
+        if self.mean_feeding:
             gates = gates + memory.extras["gates"].index_select(0, state.rows.image)
         return memory.ops.lstm(gates, state.cell)
 
     def joined(self, words: Words, hidden: Tensor, context: Tensor, rows: Rows, memory: Memory) -> Tensor:
-        """A step's output, [E y; h; z]. With mean feeding, the direct term reads z + mean_i a_i."""
-        if self.direct and self.mean_gates is not None:
-            context = context + memory.extras["gist"].index_select(0, rows.image)
-        return torch.cat([words.embedding, hidden, context], -1)
+        """A step's output: [E y; h; z], and with mean feeding M m after them."""
+        more = [memory.extras["output"].index_select(0, rows.image)] if self.mean_feeding else []
+        return torch.cat([words.embedding, hidden, context, *more], -1)
 
     def step(self, words: Tensor | Words, state: Any, memory: Memory) -> tuple[Tensor, Glimpse, State]:
         return self.advance(words if isinstance(words, Words) else self.embed(words), state, memory)
@@ -152,8 +162,9 @@ class Recurrent(Decoder):
 
     def deep_logits(self, output: Tensor) -> Tensor:
         """All but the direct term."""
-        embedding, rest = output[:, : sum(self.sizes)].split(self.sizes, -1)
-        return self.vocabulary(self.drop(torch.tanh(embedding + self.deep(self.drop(rest)))))
+        embedding, rest, _, mean = output.split(self.sizes, -1)
+        deep = torch.tanh(embedding + self.deep(self.drop(rest)))
+        return self.vocabulary(self.drop(deep + mean if self.mean_feeding else deep))
 
     def logits(self, output: Tensor, ops: Ops | None = None, dropout: bool = True) -> Tensor:
         with (ops or current()).active(), nullcontext() if dropout else evaluating(self):
@@ -161,7 +172,7 @@ class Recurrent(Decoder):
 
     def output_layers(self, output: Tensor) -> Tensor:
         logits = self.deep_logits(output)
-        return logits + self.evidence(self.drop(output[:, -self.width :])) if self.direct else logits
+        return logits + self.evidence(self.drop(output.split(self.sizes, -1)[2])) if self.direct else logits
 
     def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
         if not self.attention.summed:
