@@ -18,7 +18,7 @@ LUONG: dict[str, Any] = {**AS_PUBLISHED, "decoder": "luong"}
 LARGE: dict[str, Any] = {  # the recipe of the bundled models, and of `best`
     **AS_PUBLISHED,
     **{"embedding_size": 256, "hidden_size": 512, "attention_size": 256, "annotation_size": 256},
-    **{"dropout": 0.35, "epochs": 6, "batch_size": 24, "learning_rate": 2e-3},
+    **{"dropout": 0.35, "epochs": 6, "batch_size": 24, "learning_rate": 2e-3, "feature_rate": 1.0},
 }
 PAPER: dict[str, Any] = {
     **AS_PUBLISHED,
@@ -35,6 +35,7 @@ PAPER: dict[str, Any] = {
     "batch_size": 13,  # with five captions an image, the nearest to 64 captions
     "optimiser": "rmsprop",
     "learning_rate": 1e-4,
+    "feature_rate": 1.0,
     "schedule": "constant",
     "warmup": 0.0,
     "weight_decay": 0.0,

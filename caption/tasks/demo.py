@@ -28,6 +28,7 @@ SCENE_SETTINGS: dict[str, Any] = {  # a model sized for the scenes; any preset c
     "attention_size": 48,
     "annotation_size": 0,
     "gate": False,  # at this learning rate it shuts before attention has found anything
+    "feature_rate": 1.0,
     "direct": False,
     "mean_feeding": False,
     "glimpse_scales": 2,

@@ -20,7 +20,7 @@ from caption.errors import CaptionError, warn
 from caption.features.cache import digests
 from caption.features.encoder import Encoder
 from caption.features.extraction import CachedFeatures, Features, LiveFeatures
-from caption.inference.checkpoint import read_checkpoint
+from caption.inference.checkpoint import Checkpoint, read_checkpoint
 from caption.inference.origin import data_digest, fingerprints
 from caption.inference.saved import find_model, model_name, restore_model, stored_origin, stored_settings
 from caption.model.devices import enough_memory, pick_device

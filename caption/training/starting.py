@@ -39,7 +39,7 @@ def inherited_settings(source: Checkpoint) -> Settings:
     stored = asdict(stored_settings(source))
     names = chain(EncoderSettings.names(), DecoderSettings.names(), SearchSettings.names())
     own = stored.keys() - Settings.names()  # the options of plugins' parts
-    return settings_from({name: stored[name] for name in {*names, *own} - {"dropout"}})
+    return settings_from({name: stored[name] for name in {*names, *own} - {"dropout", "feature_rate"}})
 
 
 def encoder_name(encoder: str | Path | nn.Module) -> str:

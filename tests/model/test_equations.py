@@ -60,7 +60,7 @@ def test_the_direct_output_and_mean_feeding(name):
     if name == "bahdanau":
         z = torch.sigmoid(decoder.gate(before.hidden[0])) * z
     mean = torch.nn.functional.layer_norm(annotations(1).mean((0, 1, 2)), (64,))
-    gist = decoder.gist(mean).relu()
+    gist = decoder.gist(mean)
     decoder.word_gates.bias.data += decoder.mean_gates.weight @ gist
     h, _ = lstm(decoder, z if name == "bahdanau" else before.feed[0], before)
     s = decoder.vocabulary(

@@ -92,6 +92,8 @@ def test_aimed_at_an_input_or_a_strangers_file_nothing_changes(command, option, 
         for kind, content in enumerate(
             [*home.values(), *chance.sample(STRANGERS, len(STRANGERS)), chance.randbytes(99)]
         ):
+            if content == home["model"] and pattern.endswith(".safetensors"):
+                continue  # that makes the folder a run, which --overwrite asks to replace
             value = tmp_path / f"out-{number}-{kind}" / "name.html"
             victim = Path(pattern.format(value, stem=value.with_suffix("")))
             victim.parent.mkdir(parents=True)

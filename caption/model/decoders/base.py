@@ -55,6 +55,10 @@ class Decoder(Part, nn.Module):
         """[N, V]. Override this in place of `logits` where the words' distribution is not one softmax."""
         return self.logits(output).log_softmax(-1, memory.values.dtype)
 
+    def feature_layers(self) -> list[nn.Module]:
+        """The layers that read the encoder's features, and so learn at --feature-rate."""
+        return []
+
     def has_posterior(self, mode: str) -> bool:
         return False
 

@@ -34,7 +34,7 @@ class Recurrent(Decoder):
     direct    p = softmax(L_o tanh(E y + L_h h) + U z)
     marginal  p = sum_i alpha_i softmax(L_o tanh(E y + L_h h) + U a_i)
 
-    With mean feeding the LSTM also reads m = relu(W mean_i a_i), and M m is added after the tanh.
+    With mean feeding the LSTM also reads m = W mean_i a_i, and M m is added after the tanh.
     """
 
     Options: ClassVar[type[Group]] = RecurrentOptions
@@ -78,7 +78,7 @@ class Recurrent(Decoder):
         self.mean_feeding = settings.mean_feeding
         if (
             self.mean_feeding
-        ):  # through layers of its own: those of the locations learn to mistrust one sample
+        ):
             self.gist, self.mean_gates = Linear(channels, hidden), Linear(hidden, 4 * hidden, bias=False)
 
     def add_output(self, settings: RecurrentOptions, words: int) -> None:
@@ -91,6 +91,10 @@ class Recurrent(Decoder):
             self.evidence = Linear(self.width, words, bias=False)
         if self.mean_feeding:
             self.mean_output = Linear(hidden, embedding, bias=False)
+
+    def feature_layers(self) -> list[nn.Module]:
+        first = [self.projection, getattr(self, "gist", None), *(next(one.children()) for one in self.initial)]
+        return [layer for layer in first if layer is not None]
 
     def drop(self, values: Tensor) -> Tensor:
         if not (self.training and self.rate):
@@ -120,7 +124,7 @@ class Recurrent(Decoder):
         keys = self.attention.keys(values, annotations)
         memory = Memory(annotations, values, keys, {}, ops or current(), mode or self.modes[0], sampled)
         if self.mean_feeding:
-            gist = self.drop(self.gist(mean).relu())
+            gist = self.drop(self.gist(mean))  # no ReLU: the means are so alike that its units all die together
             memory.extras["gates"] = self.mean_gates(gist)
             if hasattr(self, "mean_output"):
                 memory.extras["output"] = self.mean_output(gist)

@@ -22,6 +22,17 @@
     [x + left * width, y + top * height, (right - left) * width, (bottom - top) * height];
   const rgb = (colour) => `rgb(${colour.join(",")})`;
 
+  // For each pixel along one axis, the [cell, share] pairs of Pillow's bicubic filter. Each browser has its own.
+  function cubic(cells, pixels) {
+    const kernel = (x) => (x < 1 ? (1.5 * x - 2.5) * x * x + 1 : ((2.5 - 0.5 * x) * x - 4) * x + 2);
+    return Array.from({ length: pixels }, (_, pixel) => {
+      const centre = (pixel + 0.5) * cells / pixels - 0.5;
+      const near = [-1, 0, 1, 2].map((step) => Math.floor(centre) + step).filter((cell) => cell >= 0 && cell < cells);
+      const total = near.reduce((sum, cell) => sum + kernel(Math.abs(cell - centre)), 0);
+      return near.map((cell) => [cell, kernel(Math.abs(cell - centre)) / total]);
+    });
+  }
+
   // Each pixel's light from 0 to 255, as the red of RGBA data.
   function light(entry, word, view, size) {
     const context = Object.assign(element("canvas"), size).getContext("2d");
@@ -32,12 +43,18 @@
     context.rect(...view);
     context.clip();
     if (entry.grid) {
-      const [height, width] = entry.grid;
-      const grid = Object.assign(element("canvas"), { width, height });
-      const cells = Uint8ClampedArray.from(levels.flatMap((level) => [level, 0, 0, 255]));
-      grid.getContext("2d").putImageData(new ImageData(cells, width), 0, 0);
-      context.imageSmoothingQuality = "high";
-      context.drawImage(grid, ...view);
+      const [left, top, width, height] = view.map(Math.round);
+      const [down, across] = [cubic(entry.grid[0], height), cubic(entry.grid[1], width)];
+      const pixels = new ImageData(Math.max(1, width), Math.max(1, height));
+      down.forEach((rows, y) => {
+        const line = Array.from({ length: entry.grid[1] }, (_, column) =>
+          rows.reduce((sum, [row, share]) => sum + share * levels[row * entry.grid[1] + column], 0));
+        across.forEach((columns, x) => {
+          pixels.data[4 * (y * width + x)] = columns.reduce((sum, [column, share]) => sum + share * line[column], 0);
+          pixels.data[4 * (y * width + x) + 3] = 255;
+        });
+      });
+      context.putImageData(pixels, left, top);
     } else {
       context.globalCompositeOperation = "lighten";
       (entry.locations ?? entry.boxes[word]).forEach((box, index) => {
