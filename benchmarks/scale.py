@@ -19,9 +19,11 @@ import numpy as np
 from PIL import Image
 
 import caption
+from caption.config.presets import LARGE
 
 SIZES = {"flickr8k": 6000, "coco": 113_287}
-SETTINGS = {"encoder": "small-cnn", "image_size": 16, "min_count": 1, "device": "cpu", "monitor": False}
+OWN = {"encoder": "small-cnn", "image_size": 16, "min_count": 1, "device": "cpu", "monitor": False}
+SETTINGS = LARGE | OWN  # the sizes of the bundled models
 STEPS = 50
 
 
@@ -96,7 +98,7 @@ def main() -> None:
             print(f"{name}: {apart(train, data, STEPS, time.time())}", flush=True)
         return
     data = generate(options.folder / "describe", 10_000)
-    small = caption.SCENE_SETTINGS | SETTINGS | {"limit": 20, "epochs": 1, "max_length": 12}
+    small = caption.SCENE_SETTINGS | OWN | {"limit": 20, "epochs": 1, "max_length": 12}
     model = caption.train(data, f"{data}-run", overwrite=True, **small).folder
     for count in (1000, 10_000):
         print(apart(describe, model, sorted((data / "train2017").iterdir())[:count]), flush=True)

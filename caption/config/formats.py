@@ -5,7 +5,14 @@ from typing import Any
 
 # The settings that came after each format, with the values under which a model behaves as it did then.
 LATER: dict[int, dict[str, Any]] = {
-    1: {"direct": False, "mean_feeding": False, "smoothing": 0.0, "feature_rate": 1.0, "feed": "prior", "final_norm": False},
+    1: {
+        "direct": False,
+        "mean_feeding": False,
+        "smoothing": 0.0,
+        "feature_rate": 1.0,
+        "feed": "prior",
+        "final_norm": False,
+    },
     2: {},
 }
 

@@ -42,7 +42,9 @@ class RecurrentOptions(DecoderOptions):
     dropout: float = setting(0.25, "on the projected annotations and in the output layers", 0, 0.99)
     direct: bool = setting(True, "add the context's evidence straight to the words' logits")
     mean_feeding: bool = setting(True, "give the LSTM and the output the mean annotation at every step")
-    feature_rate: float = setting(0.125, "share of the learning rate for the layers that read the encoder's features")
+    feature_rate: float = setting(
+        0.125, "share of the learning rate for the layers that read the encoder's features"
+    )
     smoothing: float = setting(0.0, "blur the projected annotations by this share of the image's side", 0, 1)
 
 

@@ -15,7 +15,7 @@ from caption.errors import CaptionError, warn
 
 AS_PUBLISHED: dict[str, Any] = {"direct": False, "mean_feeding": False}  # a decoder's own paper's equations
 LUONG: dict[str, Any] = {**AS_PUBLISHED, "decoder": "luong"}
-LARGE: dict[str, Any] = {  # the recipe of the bundled models, and of `best`
+LARGE: dict[str, Any] = {  # twice the widths, with the paper's deep output
     **AS_PUBLISHED,
     **{"embedding_size": 256, "hidden_size": 512, "attention_size": 256, "annotation_size": 256},
     **{"dropout": 0.35, "epochs": 6, "batch_size": 24, "learning_rate": 2e-3, "feature_rate": 1.0},
@@ -46,19 +46,21 @@ PAPER: dict[str, Any] = {
     "select": "bleu4",
 }
 
+HARD: dict[str, Any] = {
+    "readout": "hard",
+    "reward": "word",
+    "control": "expectation",
+    "reward_weight": 1.0,
+    "entropy_weight": 0.0,
+    "expectation": 1.0,
+    "anneal": True,
+}
 SHAPE = ("embedding_size", "hidden_size", "attention_size", "annotation_size", *AS_PUBLISHED)
 
 PRESETS: dict[str, dict[str, Any]] = {
     "soft": {"readout": "soft"},
-    "hard": {
-        "readout": "hard",
-        "reward": "word",
-        "control": "expectation",
-        "reward_weight": 1.0,
-        "entropy_weight": 0.0,
-        "expectation": 1.0,
-        "anneal": True,
-    },
+    "hard": {**LARGE, **HARD, "dropout": 0.25, "epochs": 8},
+    "hard-matched": HARD,
     "best": {
         **LARGE,
         "encoder": "facebook/dinov2-base",

@@ -53,7 +53,9 @@ class Stepper:
         encoder_rate = settings.encoder_learning_rate * slower
         groups: dict[tuple[float, float], list[Tensor]] = {}
         # Adam moves every weight about as far, so a layer with thousands of inputs moves its outputs too far.
-        wide = {weight for layer in self.objective.model.decoder.feature_layers() for weight in layer.parameters()}
+        wide = {
+            weight for layer in self.objective.model.decoder.feature_layers() for weight in layer.parameters()
+        }
         for name, weight in self.weights.items():
             peak = encoder_rate if name.startswith("model.encoder.") else learning_rate
             peak *= settings.feature_rate if weight in wide else 1

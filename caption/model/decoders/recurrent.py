@@ -76,9 +76,7 @@ class Recurrent(Decoder):
         self.attention = READOUTS.build(settings, self.width)
         self.modes, self.direct = self.attention.modes, settings.direct or self.attention.summed
         self.mean_feeding = settings.mean_feeding
-        if (
-            self.mean_feeding
-        ):
+        if self.mean_feeding:
             self.gist, self.mean_gates = Linear(channels, hidden), Linear(hidden, 4 * hidden, bias=False)
 
     def add_output(self, settings: RecurrentOptions, words: int) -> None:
@@ -93,7 +91,11 @@ class Recurrent(Decoder):
             self.mean_output = Linear(hidden, embedding, bias=False)
 
     def feature_layers(self) -> list[nn.Module]:
-        first = [self.projection, getattr(self, "gist", None), *(next(one.children()) for one in self.initial)]
+        first = [
+            self.projection,
+            getattr(self, "gist", None),
+            *(next(one.children()) for one in self.initial),
+        ]
         return [layer for layer in first if layer is not None]
 
     def drop(self, values: Tensor) -> Tensor:
@@ -124,7 +126,9 @@ class Recurrent(Decoder):
         keys = self.attention.keys(values, annotations)
         memory = Memory(annotations, values, keys, {}, ops or current(), mode or self.modes[0], sampled)
         if self.mean_feeding:
-            gist = self.drop(self.gist(mean))  # no ReLU: the means are so alike that its units all die together
+            gist = self.drop(
+                self.gist(mean)
+            )  # no ReLU: the means are so alike that its units all die together
             memory.extras["gates"] = self.mean_gates(gist)
             if hasattr(self, "mean_output"):
                 memory.extras["output"] = self.mean_output(gist)
