@@ -3,7 +3,8 @@
     python benchmarks/speed.py [--json] [--device cuda] [--precision auto] [--compile]
 
 The workload needs no data: 16 images x 5 captions a step, lengths N(11, 3.8) clipped to 4..20 plus the
-end token, 2,600 words drawn uniformly, every width 512, the paper's deep output. Each figure comes from a process of its own,
+end token, 2,600 words drawn uniformly, every width 512, the paper's deep output.
+Each figure comes from a process of its own,
 so that peak memory is that path's alone.
 """
 

@@ -93,7 +93,7 @@ def test_a_setting_has_an_effect_or_is_named(preset):
             changed = settings.updated({spec.name: another(spec, getattr(settings, spec.name))})
             if (outcome(changed) == outcome(settings)) != (spec.name in inert(changed)):
                 wrong.append(spec.name)
-    assert not wrong and OF_THE_RUN < set(Settings.names())
+    assert not wrong and set(Settings.names()) > OF_THE_RUN
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,8 @@ def test_a_setting_has_an_effect_or_is_named(preset):
     ],
 )
 def test_a_flag_given_in_vain_is_a_warning(arguments, named, run, runs, scenes, tmp_path):
-    train = f"--data {scenes} --out {tmp_path} --encoder small-cnn --image-size 16 --epochs 1 --limit 2 --min-count 1 --no-monitor"
+    train = f"--data {scenes} --out {tmp_path} --encoder small-cnn --image-size 16 "
+    train += "--epochs 1 --limit 2 --min-count 1 --no-monitor"
     values = {
         "train": train,
         "photo": scenes / "images/test-00000.png",

@@ -7,6 +7,7 @@ from typing import Any
 import caption
 from caption.cli import flags
 from caption.cli.printing import print_line
+from caption.config.options import Group
 from caption.config.presets import PRESETS
 from caption.config.registry import added_parts
 from caption.config.settings import GROUPS
@@ -25,7 +26,7 @@ def add_flags(parser: flags.Options) -> None:
     )
     flags.switch(parser, "--overwrite", "discard the run that is in --out")
     flags.device_options(parser)
-    groups = {str(group.__doc__): group for group in GROUPS}
+    groups: dict[str, type[Group]] = {str(group.__doc__): group for group in GROUPS}
     groups |= {f"{kind} {name}": part.Options for (kind, name), part in added_parts().items()}
     listed: set[str] = set()
     for title, group in groups.items():

@@ -316,8 +316,8 @@ def test_nltks_bleu_has_its_own_name_and_differs_on_short_captions():
 
     texts, references = ["A dog runs on the grass.", "Two"], [["A dog runs on the sand."], ["Two men", "Men"]]
     tokens = (
-        ["a dog runs on the grass .".split(), ["two"]],
-        [["a dog runs on the sand .".split()], [["two", "men"], ["men"]]],
+        [["a", "dog", "runs", "on", "the", "grass", "."], ["two"]],
+        [[["a", "dog", "runs", "on", "the", "sand", "."]], [["two", "men"], ["men"]]],
     )
     scores = caption.score_captions(texts, references, "nltk")
     assert scores["nltk_bleu4"] == pytest.approx(100 * corpus_bleu(tokens[1], tokens[0])) != scores["bleu4"]

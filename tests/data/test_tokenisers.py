@@ -91,7 +91,19 @@ def test_nltks_tokens_keep_punctuation_and_need_no_data(monkeypatch):
     import nltk
 
     monkeypatch.setattr(nltk.data, "path", [])
-    assert tokenise("A man's dog, wet, can't run.", "nltk") == "a man 's dog , wet , ca n't run .".split()
+    assert tokenise("A man's dog, wet, can't run.", "nltk") == [
+        "a",
+        "man",
+        "'s",
+        "dog",
+        ",",
+        "wet",
+        ",",
+        "ca",
+        "n't",
+        "run",
+        ".",
+    ]
 
 
 def test_scoring_imports_nothing_heavy():

@@ -100,7 +100,7 @@ def test_every_category_is_known_in_the_plural_and_verbs_name_none():
     for name in CATEGORIES:
         plural = plurals.get(name, name + {"s": "", "h": "es"}.get(name[-1], "s"))
         assert first_namings(["two", *plural.split()], CATEGORIES) == {name: 1}
-    assert not first_namings("skiing training boating bowling".split(), CATEGORIES)
+    assert not first_namings(["skiing", "training", "boating", "bowling"], CATEGORIES)
 
 
 def test_regions_are_judged_by_their_boxes():
