@@ -21,7 +21,7 @@ class TimmBackbone(Backbone):
 
     @classmethod
     def uses(cls, settings: Any) -> set[str]:
-        normed = _loses_norm(re.sub(TIMM, "", settings.encoder), settings.stage)
+        normed = _may_lose_norm(re.sub(TIMM, "", settings.encoder), settings.stage)
         return super().uses(settings) - (set() if normed else {"final_norm"})
 
     def __init__(self, settings: EncoderSettings) -> None:
@@ -37,9 +37,8 @@ class TimmBackbone(Backbone):
         except RuntimeError as error:
             raise unknown("encoder", name, timm.list_pretrained(name.split(".")[0] + ".*")) from error
         options = {"img_size": settings.image_size} if config and config.fixed_input_size else {}
-        normed = settings.final_norm and _loses_norm(name, settings.stage)
 
-        def create(pretrained: bool) -> Any:
+        def create(pretrained: bool, normed: bool) -> Any:
             if normed:
                 whole = timm.create_model(name, pretrained, **options)
                 return timm.models._features.FeatureGetterNet(whole, (settings.stage,), norm=True)
@@ -48,14 +47,15 @@ class TimmBackbone(Backbone):
             )
 
         try:
-            self.network = create(False)
+            self.network = create(False, False)
         except (AssertionError, IndexError, RuntimeError, TypeError) as error:
             raise CaptionError(
                 f"{name} gives no feature map at --stage {settings.stage} ({error}). Try --stage -1."
             ) from error
-        if fetch:
+        normed = settings.final_norm and _loses_norm(self.network, settings.stage)
+        if fetch or normed:
             try:
-                self.network = create(True)
+                self.network = create(fetch, normed)
             except Exception as error:
                 raise _unreachable(name, error) from error
         self.fetched = fetch
@@ -141,17 +141,20 @@ class HubBackbone(Backbone):
         return features[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
 
 
-@functools.cache
-def _loses_norm(name: str, stage: int) -> bool:
+def _loses_norm(network: Any, stage: int) -> bool:
     """Whether this is a transformer's last stage, which timm's `features_only` cuts off before its norm."""
+    return hasattr(network, "norm") and stage in (-1, len(network.feature_info) - 1)
+
+
+@functools.cache
+def _may_lose_norm(name: str, stage: int) -> bool:
     import timm
 
     try:
         with torch.device("meta"):
-            outline = timm.create_model(name, features_only=True, out_indices=(stage,))
-    except Exception:  # building it in earnest names the cause
-        return False
-    return hasattr(outline, "norm") and stage in (-1, len(outline.feature_info) - 1)
+            return _loses_norm(timm.create_model(name, features_only=True, out_indices=(stage,)), stage)
+    except Exception:  # not every network can be outlined so; building it in earnest names any real fault
+        return True
 
 
 def _revision(repository: str, file: str) -> str:
