@@ -31,4 +31,4 @@ def plain(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Te
 
 
 def tuned(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-    return likelihood.tuned(logits.log_softmax(-1), targets, smoothing)
+    return likelihood.tuned(logits, logits.log_softmax(-1), targets, smoothing)

@@ -49,7 +49,7 @@ class Trail:
 
     def of(self, image: int, path: np.ndarray) -> dict[str, Any]:
         """The fields of a Hypothesis whose words took these rows, without the padding."""
-        real = self.real[image]
+        real = slice(None) if self.layouts[image].grid else self.real[image]
         return {
             "weights": self.weights[path][:, real],
             "used": self.used[path][:, real],

@@ -20,6 +20,7 @@ from caption.model.records import Glimpse
 from caption.model.rows import Rows
 from caption.text.vocabulary import END, PAD, START, UNKNOWN
 
+STRIP = 64  # words
 POLL = 8  # off the CPU, ask only every so many steps whether all have ended: asking stalls the device
 
 
@@ -35,10 +36,23 @@ def ban(log_probs: Tensor, history: Tensor, no_repeat: int) -> Tensor:
     return log_probs
 
 
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` along each row. A CPU finds maxima much faster, and the best lie in the strips with the best."""
+    strips = values.shape[1] // STRIP
+    if not values.is_cpu or strips <= 2 * count:
+        return values.topk(count)
+    whole = torch.arange(values.shape[1])
+    chosen = values[:, : strips * STRIP].unflatten(1, (strips, STRIP)).amax(2).topk(count).indices
+    places = (chosen[..., None] * STRIP + whole[:STRIP]).flatten(1)
+    places = torch.cat([places, whole[strips * STRIP :].expand(len(values), -1)], 1)
+    best, among = values.gather(1, places).topk(count)
+    return best, places.gather(1, among)
+
+
 def _best(log_probs: Tensor, rows: Rows, totals: Tensor, room: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each image's best continuations: their totals, parent slots and words, each [B, K]."""
     width = rows.width
-    best, words = log_probs.topk(min(width, log_probs.shape[1]))
+    best, words = _largest(log_probs, min(width, log_probs.shape[1]))
     candidates = (rows.spread(best) + totals[:, :, None]).flatten(1)
     totals, picked = candidates.topk(width)
     totals = totals.masked_fill(torch.arange(width, device=room.device) >= room[:, None], -torch.inf)

@@ -60,7 +60,9 @@ class SelfCritical(Objective):
         logits = decoder.log_probs(outputs, seen, memory, captions.tokens) / self.sampling.temperature
         banned = torch.zeros_like(logits[0])
         banned[PAD] = banned[START] = banned[UNKNOWN] = -torch.inf  # as they were in the sampling
-        losses, log_probs = memory.ops.cross_entropy((logits + banned).log_softmax(-1), captions.targets, 0.0)
+        losses, log_probs = memory.ops.cross_entropy(
+            memory.ops.log_softmax(logits + banned), captions.targets, 0.0
+        )
         loss = (captions.padded(losses).sum(0) * advantage).sum() * batch.image_weight / samples
         count = log_probs.new_full
         return loss, {

@@ -79,7 +79,9 @@ class Stepper:
             if weight.grad is not None:
                 weight.grad = _laid_out(weight.grad, weight)
         measures |= self._gradient_noise()
-        norm = nn.utils.clip_grad_norm_(self.weights.values(), settings.clip or math.inf, foreach=None)
+        norm = nn.utils.get_total_norm([one.grad for one in self.weights.values() if one.grad is not None])
+        if settings.clip and not (norm.is_cpu and norm <= settings.clip):  # a GPU would stall to be asked
+            nn.utils.clip_grads_with_norm_(self.weights.values(), settings.clip, norm)
         measures["gradient_norm"] = (norm, torch.ones_like(norm))
         for group in self.optimiser.param_groups:
             group["lr"] = group["peak"] * schedule(settings, step, self.steps)

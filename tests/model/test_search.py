@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import annotations, tiny_model
 
+from caption.model.search import _largest
 from caption.text.vocabulary import END, PAD, START, UNKNOWN
 
 
@@ -90,3 +91,10 @@ def test_sampling_repeats_with_its_seed_and_leaves_the_callers_alone():
     drawn = [[own[0].ids for own in model.search(annotations(), settings, seed)] for seed in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]
     assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("words", [448, 1000, 2600])
+def test_the_best_words_are_topks(words):
+    values = torch.randn(200, words, generator=torch.Generator().manual_seed(0))
+    values[0, -3:] += 9  # all in the last, short strip
+    torch.testing.assert_close(_largest(values, 3), tuple(values.topk(3)))

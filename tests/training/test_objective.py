@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from caption.model.attention import estimator
-from caption.model.kernels import likelihood
+from caption.model.kernels import PLAIN, TunedOps
 from caption.text.vocabulary import END, START
 from caption.training.objective import Likelihood
 from caption.training.selfcritical import SelfCritical
@@ -138,12 +138,12 @@ def test_padding_and_a_doubled_batch_change_nothing(changes, tuned, monkeypatch)
     assert_close(sum(alone) / 6, whole[0])
 
 
-@pytest.mark.parametrize("function", [likelihood.plain, likelihood.tuned])
-def test_cross_entropy_equals_torchs(function):
+@pytest.mark.parametrize("ops", [PLAIN, TunedOps()])
+def test_cross_entropy_equals_torchs(ops):
     logits = (30 * annotations(1).view(20, 64)).requires_grad_()
     targets, weights = torch.arange(20), torch.linspace(-1, 1, 20).double()
     losses = (
-        function(logits.log_softmax(-1), targets, 0.1)[0],
+        ops.cross_entropy(ops.log_softmax(logits), targets, 0.1)[0],
         functional.cross_entropy(logits, targets, reduction="none", label_smoothing=0.1),
     )
     assert_close(*losses)

@@ -53,7 +53,7 @@ class Decoder(Part, nn.Module):
 
     def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
         """[N, V]. Override this in place of `logits` where the words' distribution is not one softmax."""
-        return self.logits(output).log_softmax(-1, memory.values.dtype)
+        return memory.ops.log_softmax(self.logits(output).to(memory.values.dtype))
 
     def feature_layers(self) -> list[nn.Module]:
         """The layers that read the encoder's features, and so learn at --feature-rate."""

@@ -106,7 +106,7 @@ class Recurrent(Decoder):
         # A CPU draws random numbers slowly, so each draw of 64 bits decides four units.
         bits = torch.empty(values.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
         kept = bits.view(torch.int16)[: values.numel()].view(values.shape) >= round((self.rate - 0.5) * 2**16)
-        return values * kept.to(values.dtype).div_(1 - self.rate)
+        return values * kept.view(torch.uint8).to(values.dtype).div_(1 - self.rate)  # bytes convert faster
 
     def start(
         self,

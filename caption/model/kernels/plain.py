@@ -32,6 +32,9 @@ class Ops:
         """layer(inputs), in the layer's own precision even under autocast."""
         return layer(inputs).to(layer.weight.dtype)
 
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
+
     def cross_entropy(self, log_probs: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
         return likelihood.plain(log_probs, targets, smoothing)
 

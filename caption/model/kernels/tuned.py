@@ -26,6 +26,7 @@ class TunedOps(Ops):
 
     def __init__(self, compile: bool = False) -> None:
         self.fuse: Callable[[Callable], Callable] = _compiled if compile else lambda function: function
+        self._softmax: tuple[Tensor, Tensor] | None = None
         self._memory: dict[object, Deferred] = {}  # by id(); each holds its tensors, so no id is reused
 
     def affine(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -43,8 +44,17 @@ class TunedOps(Ops):
         rows = inputs.reshape(-1, inputs.shape[-1])
         return self._memory[key](rows).view(*inputs.shape[:-1], len(weight))
 
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        log_probs = super().log_softmax(logits)
+        if log_probs.requires_grad:  # if it goes straight to the loss, one backward pass serves both
+            self._softmax = logits, log_probs
+        return log_probs
+
     def cross_entropy(self, log_probs: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-        return likelihood.tuned(log_probs, targets, smoothing)
+        if self._softmax is None or self._softmax[1] is not log_probs:
+            return super().cross_entropy(log_probs, targets, smoothing)
+        (logits, _), self._softmax = self._softmax, None
+        return likelihood.tuned(logits, log_probs, targets, smoothing)
 
     def product(self, inputs: Tensor, tables: Tensor, rows: Rows) -> Tensor:
         if id(tables) not in self._memory:
