@@ -1,8 +1,8 @@
 """Train every kind of attention at one budget, and print the table of docs/results.md.
 
-    python benchmarks/family.py --data FLICKR8K --regions COCO --out runs/family [--epochs 2]
+    python benchmarks/family.py --data FLICKR8K --out runs/family [--epochs 2]
 
-Scores are on the test split of --data; attention correctness is on the validation split of --regions.
+Scores are on the test split of --data. With --regions, attention is judged on that data's validation split.
 Runs that are finished are not trained again, and broken ones resume.
 """
 
@@ -24,15 +24,17 @@ PRESETS = (
     "local-p",
     "glimpse",
 )
-HEADER = ("preset", "mode", "BLEU-4", "CIDEr", "mass", "peak", "entropy", "movement", "seconds")
+HEADER = ("preset", "mode", "BLEU-4", "CIDEr", "entropy", "movement", "seconds")
+JUDGED = ("mass", "blind_mass", "peak", "blind_peak")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    for name in ("--data", "--regions", "--out"):
+    for name in ("--data", "--out"):
         parser.add_argument(name, type=Path, required=True)
+    parser.add_argument("--regions", type=Path)
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--presets", nargs="+", default=PRESETS)
     options = parser.parse_args()
@@ -43,26 +45,13 @@ def main() -> None:
         run = caption.train(options.data, options.out / preset, preset=preset, resume=True, **budget)
         model = caption.load(run.folder)
         test = caption.evaluate(model, options.data, split="test", meteor=False)
-        where = caption.evaluate(model, options.regions, split="val", meteor=False, deletion=False).attention
         scores = [f"{test.scores[name]:.1f}" for name in ("bleu4", "cider")]
-        maps = [where["mass"], where["peak"], test.attention["entropy"], test.attention["movement"]]
-        seconds = round(run.history()[-1]["seconds"])
-        rows.append([preset, test.conditions["mode"], *scores, *(f"{value:.2f}" for value in maps), seconds])
-    for name in ("uniform", "centre"):
-        rows.append(
-            [
-                f"({name})",
-                "",
-                "",
-                "",
-                f"{where[f'{name}_mass']:.2f}",
-                f"{where[f'{name}_peak']:.2f}",
-                "",
-                "",
-                "",
-            ]
-        )
-    print(markdown_table(HEADER, rows))
+        maps = [f"{test.attention[name]:.2f}" for name in ("entropy", "movement")]
+        rows.append([preset, test.conditions["mode"], *scores, *maps, round(run.history()[-1]["seconds"])])
+        if options.regions:
+            where = caption.evaluate(model, options.regions, split="val", meteor=False, deletion=False)
+            rows[-1] += [f"{where.attention[name]:.2f}" for name in JUDGED]
+    print(markdown_table(HEADER + JUDGED * bool(options.regions), rows))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ OTHERS = {
         "max_words": 2,
         "tokeniser": "character",
     },
-    **{"warmup": 0.9, "clip": 0.01, "top_p": 0.5, "scan_words": 3, "no_repeat": 1, "length_penalty": -3.0},
+    **{"warmup": 1.0, "clip": 0.01, "top_p": 0.5, "scan_words": 3, "no_repeat": 1, "length_penalty": -3.0},
     **{"mode": "sample", "expectation": 0.3, "dropout": 0.6, "beam": 1, "finetune": 1},
     **{"schedule": "constant", "max_length": 2},
 }
@@ -68,7 +68,7 @@ def outcome(settings):
             else None
         )
         for step in range(steps):
-            sampled = np.array([0.1, 0.45, 0.9]) < sampling_chance(settings, step / steps)
+            sampled = np.array([0.1, 0.6, 0.9]) < sampling_chance(settings, step / steps)
             stepper(make_batch([0, 1, 2], inputs, ids, sampled, settings, model.device), step)
         if stepper:
             with stepper.averaged_weights():
