@@ -117,7 +117,7 @@ _AFTER_FRUIT = {
 }  # not the colour
 _IRREGULAR = {  # the plurals that a stemmer does not know
     **{"people": "person", "children": "child", "geese": "goose", "mice": "mouse", "oxen": "ox"},
-    **{"knives": "knife", "calves": "calf", "buses": "bus", "busses": "bus"},
+    **{"knives": "knife", "calves": "calf", "buses": "bus", "busses": "bus", "tvs": "tv"},
 }
 
 Phrase = tuple[str, ...]
