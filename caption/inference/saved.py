@@ -27,10 +27,12 @@ BEST = "best.safetensors"
 
 
 def model_parts(model: Captioner) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """For programs written against 0.1.0."""
     return model.contents()
 
 
 def save_model(model: Captioner, path: Path, half: bool = False) -> None:
+    """For programs written against 0.1.0."""
     model.save(path, half)
 
 

@@ -80,6 +80,7 @@ def attention_correctness(
     mode: str,
     seed: int = 0,
 ) -> dict[str, float]:
+    """The figures alone, for programs written against 0.1.0."""
     return measure_grounding(model, examples, features, regions, mode, seed, deletion=False).figures()
 
 
