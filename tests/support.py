@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from caption.config.options import flag
+from caption.config.presets import resolve
 from caption.config.registry import MECHANISMS
 from caption.config.settings import settings_from
+from caption.errors import CaptionError
 from caption.features.encoder import Encoder
 from caption.inference.captioner import Captioner
 from caption.inference.checkpoint import read_checkpoint
@@ -43,12 +45,33 @@ def combinations(choices, kinds):
         yield from combinations(choices | {kinds[0]: name}, (*kinds[1:], *MECHANISMS[kinds[0]][name].parts))
 
 
-# An estimator meets every window and both decoders, but only the paper's meets every score as well.
-COMBINATIONS = [
-    one
-    for one in combinations({}, ("decoder",))
-    if one.get("estimator", "reinforce") == "reinforce" or one["score"] == "concat"
-]
+def wanted(choices):
+    """The two first decoders meet every readout, score and window. Else a combination strays in one way only."""
+    usual = {
+        "decoder": ("bahdanau", "luong"),
+        "window": ("global", "local-m", "local-p"),
+        "estimator": ("reinforce",),
+    }
+    strays = {kind for kind, names in usual.items() if choices.get(kind, names[0]) not in names}
+    local = choices.get("window", "").startswith("local")
+    if strays and choices.get("score", "concat") != "concat" and choices.get("readout") != "soft":
+        return False
+    if (
+        "decoder" in strays
+        and local
+        and choices.get("readout") == "hard"
+        or "window" in strays
+        and choices.get("score", "concat") != "concat"
+    ):
+        return False
+    try:
+        resolve(changes=choices)
+    except CaptionError:
+        return False
+    return "window" not in strays or choices["decoder"] != "luong" and choices["decoder"] != "up-down"
+
+
+COMBINATIONS = list(filter(wanted, combinations({}, ("decoder",))))
 COMBINATIONS += [
     {
         "decoder": decoder,
@@ -57,11 +80,15 @@ COMBINATIONS += [
         "mean_feeding": direct,
         "smoothing": 0.2 * direct,
     }
-    for decoder in MECHANISMS["decoder"].built_in
+    for decoder in ("bahdanau", "luong", "up-down", "adaptive")
     for readout in ("soft", "hard")
     for direct in (True, False)
 ]
 COMBINATIONS += [MARGINAL | {"feed": feed} for feed in ("nothing", "posterior")]
+COMBINATIONS += [
+    {"decoder": "luong", "readout": one, "input_feeding": False} for one in ("soft", "hard", "none")
+]
+COMBINATIONS += [{"decoder": "transformer", "annotation_layers": 1, "smoothing": 0.2, "map_heads": "1,2"}]
 every_combination = pytest.mark.parametrize(
     "choices", COMBINATIONS, ids=lambda one: "-".join(map(str, one.values()))
 )
@@ -78,7 +105,9 @@ def flags(settings):
 
 def tiny_model(words=5, dtype=torch.float64, **changes):
     """Its weights are doubled, so that maps and captions are far from ties."""
-    settings = settings_from(SMALL | PLAIN | {"dropout": 0.0, "radius": 1, "precision": "float32"} | changes)
+    settings = settings_from(
+        SMALL | PLAIN | {"dropout": 0.0, "radius": 1, "feedforward_size": 9, "precision": "float32"} | changes
+    )
     torch.manual_seed(0)
     model = Captioner(settings, Vocabulary(tuple(f"w{n}" for n in range(words))), Encoder(settings))
     for weight in model.decoder.parameters():

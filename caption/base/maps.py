@@ -11,6 +11,7 @@ from PIL import Image
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as fractions of a width and a height
 WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
+SENTINEL = "sentinel"  # among the extras: [T], the share of each word's attention that went to no location
 
 
 @dataclass(frozen=True, eq=False)

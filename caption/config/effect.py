@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from caption.config import parts
 from caption.config.options import Group, flag
-from caption.config.registry import ENCODERS, MECHANISMS, added_parts, decoding_parts
+from caption.config.registry import ENCODERS, MECHANISMS, added_parts, decoding_parts, used_settings
 from caption.errors import warn
 
 
@@ -23,7 +23,7 @@ def inert(settings: Group) -> dict[str, str]:
     groups += [part.Options for part in added_parts().values()]
     owned = {name for group in groups for name in group.names()} | MECHANISMS.keys() - {"decoder"}
     chosen = [ENCODERS.chosen(settings), *decoding_parts(settings)]
-    used = {name for part in chosen for name in part.uses(settings)}
+    used = used_settings(settings) | chosen[0].uses(settings)
     ignored = {name for part in chosen for name in part.ignores}
     if not any(part.kind == "estimator" or len(getattr(part, "modes", ())) > 1 for part in chosen):
         owned.add("mode")

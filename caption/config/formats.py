@@ -13,7 +13,10 @@ LATER: dict[int, dict[str, Any]] = {
         "feed": "prior",
         "final_norm": False,
     },
-    2: {},
+    2: {
+        **{"layers": 2, "heads": 4, "feedforward_size": 512, "annotation_layers": 0},
+        **{"map_layer": -1, "map_heads": "all", "groups": 1, "diversity": 0.5},
+    },
 }
 
 

@@ -20,6 +20,8 @@ class Search(TypedDict, total=False):
     mode: str | None
     temperature: float | None
     top_p: float | None
+    groups: int | None
+    diversity: float | None
 
 
 class ReadingAndSearch(Reading, Search, total=False):

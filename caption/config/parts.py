@@ -37,15 +37,18 @@ class DecoderOptions(QueryOptions):
     embedding_size: int = setting(128, "width of a word's embedding", 1, 65536)
 
 
-class RecurrentOptions(DecoderOptions):
-    annotation_size: int = setting(160, "project annotations to this width; 0 leaves them raw", 0, 65536)
+class ProjectionOptions(Group):
     dropout: float = setting(0.25, "on the projected annotations and in the output layers", 0, 0.99)
-    direct: bool = setting(True, "add the context's evidence straight to the words' logits")
-    mean_feeding: bool = setting(True, "give the LSTM and the output the mean annotation at every step")
     feature_rate: float = setting(
         0.125, "share of the learning rate for the layers that read the encoder's features"
     )
     smoothing: float = setting(0.0, "blur the projected annotations by this share of the image's side", 0, 1)
+
+
+class RecurrentOptions(ProjectionOptions, DecoderOptions):
+    annotation_size: int = setting(160, "project annotations to this width; 0 leaves them raw", 0, 65536)
+    direct: bool = setting(True, "add the context's evidence straight to the words' logits")
+    mean_feeding: bool = setting(True, "give the LSTM and the output the mean annotation at every step")
 
 
 class BahdanauOptions(RecurrentOptions):
@@ -62,6 +65,22 @@ class LuongOptions(RecurrentOptions):
             "--readout hard, --estimator marginal and input feeding",
             lambda s: (s.readout, s.estimator, s.input_feeding) == ("hard", "marginal", True),
         ),
+    )
+
+
+class MapOptions(Group):
+    map_layer: int = setting(
+        -1, "whose cross-attention is the Transformer's map; -1 is the last layer", -64, 63
+    )
+    map_heads: str = setting("all", "the heads that are averaged in that map, such as 0,2")
+
+
+class TransformerOptions(MapOptions, ProjectionOptions, QueryOptions):
+    layers: int = setting(2, "of the Transformer decoder", 1, 64)
+    heads: int = setting(4, "of each of the Transformer's attentions", 1, 1024)
+    feedforward_size: int = setting(512, "width inside the Transformer's feed-forward blocks", 1, 65536)
+    annotation_layers: int = setting(
+        0, "Transformer layers in which the annotations attend to each other", 0, 64
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from caption.base.textfile import parse_json, read_text
 from caption.config.formats import completed, record_version
 from caption.config.options import chosen, flag
-from caption.config.registry import MECHANISMS
+from caption.config.registry import MECHANISMS, decoding_parts
 from caption.config.settings import Settings
 from caption.errors import CaptionError, warn
 
@@ -55,6 +55,14 @@ HARD: dict[str, Any] = {
     "expectation": 1.0,
     "anneal": True,
 }
+MARGINAL: dict[str, Any] = {
+    "decoder": "luong",
+    "score": "general",
+    "readout": "hard",
+    "estimator": "marginal",
+    "entropy_weight": 0.0,
+    "mode": "auto",
+}
 SHAPE = ("embedding_size", "hidden_size", "attention_size", "annotation_size", *AS_PUBLISHED)
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -84,15 +92,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "expectation": 0.0,
         "reward_weight": 1.0,
     },
-    "marginal": {
-        "decoder": "luong",
-        "score": "general",
-        "readout": "hard",
-        "estimator": "marginal",
-        "entropy_weight": 0.0,
-        "mode": "auto",
-    },
+    "marginal": MARGINAL,
+    "marginal-parallel": {**MARGINAL, "feed": "nothing"},
     "none": {"readout": "none"},
+    "up-down": {"decoder": "up-down", "direct": False},
+    "adaptive": {"decoder": "adaptive", "direct": False},
+    "transformer": {
+        "decoder": "transformer",
+        "learning_rate": 1e-3,
+        "warmup": 0.1,
+        "feature_rate": 1.0,
+        "dropout": 0.1,
+    },
+    "sparsemax": {"window": "sparsemax"},
+    "entmax": {"window": "entmax"},
 }
 
 
@@ -157,12 +170,14 @@ class Request:
         return Request(name, recipe, recorded, written | changes, config)
 
     def over(self, base: Settings) -> Settings:
-        """A name that is not registered is refused here, before any slow work."""
+        """A name that is not registered, or parts that do not go together, are refused here, before any slow work."""
         try:
             settings = base.updated(self.recorded | self.recipe | self.chosen)
             for kind, table in MECHANISMS.items():
                 if getattr(settings, kind) not in table:
                     table.chosen(settings)
+            for part in decoding_parts(settings):
+                part.check(settings)
         except CaptionError as error:
             if self.config:
                 raise CaptionError(f"{error} (Settings were read from {self.config}.)") from error

@@ -22,10 +22,20 @@ class Part:
     Options: ClassVar[type[Group]] = Group  # its settings; a class that declares none is handed them all
     parts: ClassVar[tuple[str, ...]] = ()  # the kinds of part that it builds
     ignores: ClassVar[tuple[str, ...]] = ()  # settings that have no effect under it, whoever else uses them
+    timeless: ClassVar[bool] = False  # a readout or window that ignores the time, and all but a state's rows
+
+    @classmethod
+    def declares(cls, name: str) -> bool:
+        """Whether this very class sets such a promise. A subclass, which may break it, does not inherit it."""
+        return bool(vars(cls).get(name))
 
     @classmethod
     def inner_parts(cls, settings: Any) -> list[type["Part"]]:
         return [TABLES[kind].chosen(settings) for kind in cls.parts]
+
+    @classmethod
+    def check(cls, settings: Any) -> None:
+        """Raise a CaptionError if it cannot work under these settings. This is called before any slow work."""
 
     @classmethod
     def uses(cls, settings: Any) -> set[str]:
@@ -87,7 +97,17 @@ class Encoders(Table):
         return pkgutil.resolve_name("caption.model.encoders.pretrained:backbone_for")(name)
 
 
-DECODERS = Table("decoder", "decoders", {"bahdanau": "bahdanau:Bahdanau", "luong": "luong:Luong"})
+DECODERS = Table(
+    "decoder",
+    "decoders",
+    {
+        "bahdanau": "bahdanau:Bahdanau",
+        "luong": "luong:Luong",
+        "up-down": "updown:UpDown",
+        "adaptive": "adaptive:Adaptive",
+        "transformer": "transformer:Transformer",
+    },
+)
 READOUTS = Table(
     "readout",
     "attention",
@@ -99,7 +119,13 @@ SCORES = Table(
 WINDOWS = Table(
     "window",
     "attention",
-    {"global": "windows:Global", "local-m": "windows:Monotonic", "local-p": "windows:Predictive"},
+    {
+        "global": "windows:Global",
+        "local-m": "windows:Monotonic",
+        "local-p": "windows:Predictive",
+        "sparsemax": "sparse:Sparsemax",
+        "entmax": "sparse:Entmax",
+    },
 )
 ESTIMATORS = Table(
     "estimator",
@@ -109,6 +135,8 @@ ESTIMATORS = Table(
 ENCODERS = Encoders("encoder", "encoders", {"small-cnn": "backbones:SmallCNN"})
 MECHANISMS = {table.kind: table for table in (DECODERS, READOUTS, SCORES, WINDOWS, ESTIMATORS)}
 TABLES = MECHANISMS | {"encoder": ENCODERS}
+# These names were free in 0.1.0, so a program may have given one to a part of its own, which then wins.
+ONCE_FREE = {"up-down", "adaptive", "transformer", "sparsemax", "entmax"}
 
 
 def register(name: str) -> Callable[[Class], Class]:
@@ -120,7 +148,7 @@ def register(name: str) -> Callable[[Class], Class]:
                 f"{getattr(part, '__name__', part)} must be a subclass of caption.Decoder, Readout, Score, "
                 "Window, Estimator or Backbone."
             )
-        if name in TABLES[part.kind].built_in:
+        if name in TABLES[part.kind].built_in.keys() - ONCE_FREE:
             raise CaptionError(f"The name {name!r} belongs to a built-in mechanism. Choose another.")
         TABLES[part.kind][name] = part
         return part  # type: ignore[return-value]
@@ -146,3 +174,8 @@ def decoding_parts(settings: Group) -> list[Any]:
     for part in found:
         found += part.inner_parts(settings.whole())
     return found
+
+
+def used_settings(settings: Group) -> set[str]:
+    """Those that bear on the decoder and its parts."""
+    return {name for part in decoding_parts(settings) for name in part.uses(settings)}

@@ -31,7 +31,11 @@ class EncoderSettings(parts.TimmOptions):
 
 
 class DecoderSettings(
-    parts.GlimpseOptions, parts.MonotonicOptions, parts.LuongOptions, parts.BahdanauOptions
+    parts.GlimpseOptions,
+    parts.MonotonicOptions,
+    parts.LuongOptions,
+    parts.BahdanauOptions,
+    parts.TransformerOptions,
 ):
     """decoder and attention"""
 
@@ -124,6 +128,21 @@ class SearchSettings(Group):
     mode: str = setting("auto", "how attention that chooses is decoded", of=("auto", *MODES))
     temperature: float = setting(0.0, "sample words at this temperature instead of searching")
     top_p: float = setting(1.0, "sample among the likeliest words that hold this much probability", 1e-6, 1)
+    groups: int = setting(1, "diverse beam search: split the beam into this many groups", 1, MAX_BEAM)
+    diversity: float = setting(
+        0.5,
+        "what a group pays for each use of a word by earlier groups at the same step",
+        needs=("--groups above 1", lambda s: s.groups > 1),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.beam % self.groups:
+            raise CaptionError(f"--groups {self.groups} must divide --beam {self.beam}.")
+        if self.groups > 1 and (self.temperature or self.top_p < 1):
+            raise CaptionError(
+                "--groups divides a beam, and --temperature and --top-p sample. Give one kind."
+            )
 
 
 class Settings(

@@ -90,7 +90,9 @@ class Captioner(nn.Module):
             for own in texts
         ]
         sampled = (torch.rand(len(ids)) < sampling_chance(settings, progress) * self.training).numpy()
-        batch = make_batch(list(range(len(ids))), annotations, ids, sampled, settings, self.device)
+        batch = make_batch(
+            list(range(len(ids))), annotations, ids, sampled, settings, self.device, packed=True
+        )
         estimator = self.estimator if self.training else None
         taught = teach(self.decoder, estimator, settings, batch.inputs, batch, progress * self.training)
         return Prediction(taught, batch.captions, sum(map(len, ids)))

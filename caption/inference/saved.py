@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from caption.base.textfile import read_json
 from caption.config.formats import completed
 from caption.config.options import flag
-from caption.config.registry import DECODERS, MECHANISMS, TABLES
+from caption.config.registry import DECODERS, MECHANISMS, ONCE_FREE, TABLES
 from caption.config.settings import Settings, settings_from
 from caption.errors import CaptionError, warn
 from caption.features.encoder import Encoder
@@ -43,7 +43,8 @@ def stored_settings(saved: Checkpoint) -> Settings:
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(saved.path, "it has no settings") from error
     for kind, name in needed.items():
-        if not TABLES[kind].spelling(name):
+        own = kind in plugins or (saved.version == 1 and name in ONCE_FREE)
+        if not TABLES[kind].spelling(name) or (own and name not in TABLES[kind].added):
             source = f" It was registered by {plugins[kind]!r:.100}." if kind in plugins else ""
             raise CaptionError(
                 f"{saved.path} needs {flag(kind)} {name!r:.100} from a plugin.{source} Give that file or module "

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from caption.model.captions import send
 from caption.model.rows import Rows
 
 
@@ -35,7 +36,7 @@ class Annotations:
     @property
     def rows(self) -> Rows:
         """One for each image: those of a decoder's first state."""
-        return Rows(torch.arange(len(self), device=self.values.device), len(self), 1)
+        return Rows(torch.arange(len(self), device=self.values.device), len(self), 1, dense=True)
 
     def to(self, *target: Any) -> "Annotations":
         """On another device, or with values of another type. What lay in the padding becomes zero."""
@@ -43,6 +44,11 @@ class Annotations:
         mask = None if self.mask is None else self.mask.to(values.device)
         values = values if mask is None else values.masked_fill(~mask[..., None], 0)
         return replace(self, values=values, boxes=self.boxes.to(values.device), mask=mask)
+
+    def sent(self, device: torch.device) -> "Annotations":
+        """On a device, without waiting for it."""
+        mask = None if self.mask is None else send(self.mask, device)
+        return replace(self, values=send(self.values, device), boxes=send(self.boxes, device), mask=mask)
 
     def mean(self, values: Tensor | None = None) -> Tensor:
         """[B, D]: the mean over the real locations, of the values or of others [B, L, D] made from them."""

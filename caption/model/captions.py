@@ -1,11 +1,17 @@
 """Given captions, laid out for a decoder to run along.
 
-N captions, T steps, P real tokens. Captions are sorted longest first, so those that are still going
-at any step are the first few, and tokens are packed step by step.
+N captions, T steps, P tokens. There are two layouts:
+
+    packed  Captions are sorted longest first, so those that are still going at any step are the first few,
+            and only real tokens are kept, step by step. A CPU then computes nothing in vain.
+    dense   Every image has as many rows, and every row runs for all T steps; `going` marks the real tokens.
+            A GPU then moves no rows about, and batches of one shape can share a CUDA graph.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +19,7 @@ import torch
 from torch import Tensor
 
 from caption.model.rows import Rows
-from caption.text.vocabulary import START
+from caption.text.vocabulary import END, START
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Captions:
     width: int
     token_slot: Tensor  # [P], as `slot`, for the tokens as rows of their own
     token_width: int
+    going: Tensor | None = None  # [P], in the dense layout
 
     @staticmethod
     def pack(captions: Sequence[Sequence[Sequence[int]]]) -> "Captions":
@@ -55,11 +62,27 @@ class Captions:
         sizes = going.sum(1).tolist()
         return Captions(inputs, targets, real, slots, places, sizes, len(captions), width, own, most)
 
-    @property
-    def rows(self) -> Rows:
-        return Rows(self.slot, self.images, self.width)
+    @staticmethod
+    def dense(captions: Sequence[Sequence[Sequence[int]]], bucket: int = 1) -> "Captions":
+        """As `pack`. T is rounded up to a multiple of `bucket`."""
+        images, width = len(captions), max(map(len, captions))
+        filled = [ids for own in captions for ids in (*own, *[()] * (width - len(own)))]
+        lengths = np.array([len(ids) for ids in filled])
+        steps, slot = -(-int(lengths.max()) // bucket) * bucket, np.arange(len(filled))
+        going = np.arange(steps)[:, None] < lengths
+        tokens = np.full((steps + 1, len(filled)), END, np.int64)
+        tokens[0], tokens[1:].T[going.T] = START, list(chain.from_iterable(filled))
+        token_slot = (slot * steps + np.arange(steps)[:, None]).ravel()
+        arrays = (tokens[:-1], tokens[1:].ravel(), np.arange(going.size), slot, token_slot, going.ravel())
+        inputs, targets, real, slots, own, mask = map(torch.from_numpy, arrays)
+        sizes = [len(filled)] * steps
+        return Captions(inputs, targets, real, slots, slots, sizes, images, width, own, steps * width, mask)
 
-    @property
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.slot, self.images, self.width, self.going is not None)
+
+    @cached_property
     def tokens(self) -> Rows:
         return Rows(self.token_slot, self.images, self.token_width)
 
@@ -75,18 +98,27 @@ class Captions:
         return Captions(*subset, self.images, self.width, self.token_slot[tokens], self.token_width), tokens
 
     def to(self, device: torch.device) -> "Captions":
-        tensors = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.type is Tensor}
-        moved: dict[str, Any] = {name: send(tensor, device) for name, tensor in tensors.items()}
+        tensors = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        moved: dict[str, Any] = {
+            name: send(tensor, device) for name, tensor in tensors.items() if isinstance(tensor, Tensor)
+        }
         return replace(self, **moved)
+
+    def masked(self, values: Tensor) -> Tensor:
+        """[P, ...], with zeros for the tokens that are not real."""
+        return values if self.going is None else values * self.going.view(-1, *[1] * (values.dim() - 1))
 
     def padded(self, values: Tensor) -> Tensor:
         """[P, ...] to [T, N, ...], with zeros after each caption's end."""
+        if self.going is not None:
+            return self.masked(values).unflatten(0, tuple(self.inputs.shape))
         flat = values.new_zeros(self.inputs.numel(), *values.shape[1:])
         return flat.index_copy(0, self.real, values).unflatten(0, tuple(self.inputs.shape))
 
     def packed(self, values: Tensor) -> Tensor:
         """[T, N, ...] to [P, ...]."""
-        return values.flatten(0, 1).index_select(0, self.real)
+        flat = values.flatten(0, 1)
+        return flat.index_select(0, self.real) if self.going is None else flat
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

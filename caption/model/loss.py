@@ -34,24 +34,31 @@ def teach(
     settings: LossSettings,
     annotations: Tensor | Annotations,
     batch: Batch,
-    done: float,
+    done: float | Tensor,
     total: Callable[[Tensor], Tensor] = lambda alone: alone,
 ) -> Taught:
     """`done` is the share of the training that is behind us; `total` sums over processes."""
     captions = batch.captions
     memory, state = decoder.open(annotations, estimator.training_mode if estimator else "auto", batch.sampled)
-    outputs, seen = decoder.force(memory, state, captions, settings.scheduled_sampling * done)
+    own_words = settings.scheduled_sampling and settings.scheduled_sampling * float(done)
+    outputs, seen = decoder.force(memory, state, captions, own_words)
     log_probs = decoder.log_probs(outputs, seen, memory, captions.tokens)
     losses, right = memory.ops.cross_entropy(log_probs, captions.targets, settings.label_smoothing)
-    loss = losses.sum()
-    measures: Measures = {"loss": (-right.sum(), right.new_full((), len(right)))}
+    loss, right = captions.masked(losses).sum(), captions.masked(right)
+    count = right.new_full((), len(right)) if captions.going is None else captions.going.sum()
+    measures: Measures = {"loss": (-right.sum(), count)}
     if settings.coverage:
         unseen, mask = 1 - captions.padded(seen.weights).sum(0), memory.annotations.mask
         unseen = unseen if mask is None else unseen * mask[captions.rows.image]
+        unseen = unseen if captions.going is None else unseen * captions.going[: len(unseen), None]
         loss = loss + settings.coverage * (unseen**2).sum()
     if estimator is not None:
         gains = partial(_gains, decoder, batch, outputs, seen, memory, state)
-        term, more = estimator(Lesson(batch, seen, right, gains, done, total))
+        chances = {name: getattr(seen, name) for name in ("log_prob", "entropy")}
+        real = replace(
+            seen, **{name: captions.masked(one) for name, one in chances.items() if one is not None}
+        )
+        term, more = estimator(Lesson(batch, real, right, gains, done, total))
         loss, measures = loss + term, measures | more
     return Taught(loss * batch.weight, measures, log_probs, seen)
 

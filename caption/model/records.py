@@ -66,6 +66,7 @@ class Words:
     ids: Tensor  # [N]
     embedding: Tensor  # [N, E]
     gates: Tensor  # [N, 4H]
+    mean: Tensor  # [N, E], the mean annotation's share of the output; [N, 0] where it has none
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Which image each row of a batch reads. N rows (captions, samples or beams) share B images."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -12,11 +13,12 @@ class Rows:
     slot: Tensor  # [N], distinct, below images * width
     images: int
     width: int
+    dense: bool = False  # whether row n is in slot n and no slot is empty, so that nothing need be moved
 
     def __len__(self) -> int:
         return len(self.slot)
 
-    @property
+    @cached_property
     def image(self) -> Tensor:
         return self.slot // self.width
 
@@ -25,9 +27,11 @@ class Rows:
 
     def spread(self, values: Tensor) -> Tensor:
         """[N, ...] to [B, width, ...], with zeros in the empty slots."""
-        slots = values.new_zeros(self.images * self.width, *values.shape[1:])
-        return slots.index_copy_(0, self.slot, values).unflatten(0, (self.images, self.width))
+        if not self.dense:
+            slots = values.new_zeros(self.images * self.width, *values.shape[1:])
+            values = slots.index_copy_(0, self.slot, values)
+        return values.unflatten(0, (self.images, self.width))
 
     def collect(self, slots: Tensor) -> Tensor:
         """[B, width, ...] to [N, ...]."""
-        return slots.flatten(0, 1).index_select(0, self.slot)
+        return slots.flatten(0, 1) if self.dense else slots.flatten(0, 1).index_select(0, self.slot)

@@ -4,6 +4,7 @@ B images, K slots an image, N rows being stepped, V words. A caption that ends k
 beam narrows, and an image is done when K captions have ended.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -55,8 +56,29 @@ def _best(log_probs: Tensor, rows: Rows, totals: Tensor, room: Tensor) -> tuple[
     best, words = _largest(log_probs, min(width, log_probs.shape[1]))
     candidates = (rows.spread(best) + totals[:, :, None]).flatten(1)
     totals, picked = candidates.topk(width)
-    totals = totals.masked_fill(torch.arange(width, device=room.device) >= room[:, None], -torch.inf)
+    totals = totals.masked_fill(torch.arange(width, device=room.device) >= room, -torch.inf)
     return totals, picked // best.shape[1], rows.spread(words).flatten(1).gather(1, picked)
+
+
+def _diverse(
+    log_probs: Tensor, rows: Rows, totals: Tensor, room: Tensor, diversity: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for the groups of diverse beam search (Vijayakumar et al., 2018), with `room` [B, groups].
+
+    Each group in turn is a beam of its own, and pays for the words that earlier groups have just taken.
+    That price steers the choice, and is no part of a caption's total.
+    """
+    words, width = log_probs.shape[1], rows.width // room.shape[1]
+    candidates = (rows.spread(log_probs) + totals[:, :, None]).unflatten(1, (-1, width))
+    taken, found = log_probs.new_zeros(rows.images, words), []
+    for group, own in enumerate(candidates.unbind(1)):
+        _, picked = _largest((own - diversity * taken[:, None]).flatten(1), width)
+        full = torch.arange(width, device=room.device) >= room[:, group, None]
+        best = own.flatten(1).gather(1, picked).masked_fill(full, -torch.inf)
+        taken.scatter_add_(1, picked % words, (best > -torch.inf).to(taken.dtype))
+        found.append((best, picked // words + group * width, picked % words))
+    totals, parents, chosen = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
+    return totals, parents, chosen
 
 
 def _sampled(
@@ -87,12 +109,13 @@ def _search(decoder: Decoder, annotations: Annotations, settings: SearchSettings
     memory, state = decoder.open(annotations, settings.mode)
     on_cpu = device.type == "cpu"
     every = torch.arange(images * width, device=device)
+    all_rows = Rows(every, images, width, dense=True)
     first = every[::width, None]  # each image's first slot
 
     totals = memory.values.new_zeros(images, width)  # minus infinity in a slot that is not going on
     if not settings.temperature:
-        totals[:, 1:] = -torch.inf
-    room = torch.full((images,), width, device=device)
+        totals.view(images, settings.groups, -1)[:, :, 1:] = -torch.inf
+    room = torch.full((images, settings.groups), width // settings.groups, device=device)
     history = torch.full((images * width, 1), START, device=device)
     source = every // width  # the row of `state` that each slot continues
     glimpses, links, endings, stepped = [], [], [], 0
@@ -100,7 +123,7 @@ def _search(decoder: Decoder, annotations: Annotations, settings: SearchSettings
         going = totals.flatten() > -torch.inf
         if (on_cpu or time % POLL == POLL - 1) and not going.any():
             break
-        rows = Rows(going.nonzero()[:, 0] if on_cpu and memory.ops.packed else every, images, width)
+        rows = Rows(going.nonzero()[:, 0], images, width) if on_cpu and memory.ops.packed else all_rows
         output, glimpse, state = decoder.step(
             history[rows.slot, -1], state.take(source[rows.slot], rows), memory
         )
@@ -108,6 +131,8 @@ def _search(decoder: Decoder, annotations: Annotations, settings: SearchSettings
         log_probs = ban(log_probs, history[rows.slot, 1:], settings.no_repeat)
         if settings.temperature:
             totals, parents, words = _sampled(log_probs, rows, totals, settings)
+        elif settings.groups > 1:
+            totals, parents, words = _diverse(log_probs, rows, totals, room, settings.diversity)
         else:
             totals, parents, words = _best(log_probs, rows, totals, room)
 
@@ -119,7 +144,7 @@ def _search(decoder: Decoder, annotations: Annotations, settings: SearchSettings
         glimpses.append(replace(glimpse, log_prob=None, entropy=None, query=None))
         ended = ((words == END) | (time == settings.max_length - 1)) & (totals > -torch.inf)
         endings.append(totals.masked_fill(~ended, -torch.inf).flatten())
-        room = room - ended.sum(1)
+        room = room - ended.view(images, settings.groups, -1).sum(2)
         totals = totals.masked_fill(ended, -torch.inf)
     trail = Trail(Glimpse.join(glimpses), annotations)
     return _collect(torch.stack(links).cpu().numpy(), torch.stack(endings).cpu().numpy(), trail, settings)
@@ -152,4 +177,19 @@ def _collect(
         slot, hypothesis = entry
         return (slot,) if settings.temperature else (hypothesis.cut_off, -hypothesis.score)
 
-    return [[hypothesis for _, hypothesis in sorted(own, key=rank)] for own in found]
+    ranked = [sorted(own, key=rank) for own in found]
+    if settings.groups > 1:
+        ranked = [_by_turns(own, settings.beam // settings.groups) for own in ranked]
+    return [[hypothesis for _, hypothesis in own] for own in ranked]
+
+
+def _by_turns(ranked: list[tuple[int, Hypothesis]], width: int) -> list[tuple[int, Hypothesis]]:
+    """Each group's best, then each one's second best, and so on. A caption found twice comes again last."""
+    turns: Counter[int] = Counter()
+    seen, keys = set(), []
+    for slot, hypothesis in ranked:
+        again = tuple(hypothesis.ids) in seen
+        keys.append((again, hypothesis.cut_off, turns[slot // width]))
+        turns[slot // width] += not again
+        seen.add(tuple(hypothesis.ids))
+    return [ranked[place] for place in sorted(range(len(ranked)), key=keys.__getitem__)]

@@ -25,6 +25,8 @@ def test_every_parameter_gets_a_finite_gradient_that_is_not_zero(choices):
     model = tiny_model(**choices)
     _, gradients = loss_and_gradients(model, batch_for(model))
     assert len(gradients) == len(list(model.decoder.parameters()))
+    if choices.get("window") == "sparsemax":  # the sentinel may get no weight at all
+        gradients = {name: one for name, one in gradients.items() if "sentinel" not in name}
     for name, gradient in gradients.items():
         assert gradient is not None and gradient.isfinite().all() and gradient.abs().max() > 1e-9, name
 
@@ -34,11 +36,12 @@ def test_maps_depend_on_the_state(choices):
     decoder = tiny_model(**choices).decoder
     memory, state = decoder.open(annotations())
     words = torch.tensor([4, 5, 6])
+    state = decoder.step(words.flip(0), state, memory)[2]
     one = decoder.step(words, state, memory)[1].weights
     negated = {name: -value for name, value in vars(state).items() if isinstance(value, torch.Tensor)}
     other = decoder.step(words, replace(state, **negated), memory)[1].weights
     change = (one - other).abs().amax(1)
-    assert (change == 0).all() if choices["readout"] == "none" else (change > 1e-4).all()
+    assert (change == 0).all() if choices.get("readout") == "none" else (change > 1e-4).all()
 
 
 @every_combination
@@ -107,7 +110,7 @@ def test_so_it_does_in_float32_through_onednn_and_the_c_kernel(choices, monkeypa
     results = [loss_and_gradients(model, batch_for(model, sampled=[True, False, True])) for model in models]
     torch.testing.assert_close(*results, atol=3e-4, rtol=1e-3)
     assert onednn.called == has_onednn()
-    additive_score = choices["readout"] in ("soft", "hard") and choices.get("score", "concat") == "concat"
+    additive_score = choices.get("readout") in ("soft", "hard") and choices.get("score", "concat") == "concat"
     assert kernel.called == (additive_score and native.library() is not None)
 
 
@@ -120,7 +123,7 @@ def test_a_grid_given_as_padded_regions_gives_the_same_or_is_refused(choices, mo
         Annotations(*padded, torch.arange(23).expand(3, -1) < 20),
         model.search_settings(max_length=5),
     )
-    if choices["readout"] == "glimpse" or choices.get("window", "global") != "global":
+    if choices.get("readout") == "glimpse" or choices.get("window", "").startswith("local"):
         with pytest.raises(caption.CaptionError, match="grid"):
             model.search(regions, settings)
         return

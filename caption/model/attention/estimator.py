@@ -24,7 +24,7 @@ class Lesson:
     seen: Glimpse  # of the P tokens
     log_probs: Tensor  # [P] of the true words, without a gradient
     gains: Callable[[], Tensor]  # [P] how much likelier each word is than under a pass with the expectation
-    done: float  # the share of the training that is behind us
+    done: float | Tensor  # the share of the training that is behind us
     total: Callable[[Tensor], Tensor]  # sums a tensor over the processes that train together
 
 
@@ -49,7 +49,7 @@ class Estimator(Part, nn.Module):
 
     def forward(self, lesson: Lesson) -> tuple[Tensor, Measures]:
         """A term of the loss, summed over captions, and figures to log. Here: -lambda_e H[s]."""
-        if lesson.seen.entropy is None:
+        if lesson.seen.entropy is None or not self.entropy_weight:
             return lesson.log_probs.new_zeros(()), {}
         return -self.entropy_weight * (1 - lesson.done * self.anneal) * lesson.seen.entropy.sum(), {}
 

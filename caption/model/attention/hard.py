@@ -26,15 +26,15 @@ class Hard(Soft):
 
     Options = Group
     parts = (*Soft.parts, "estimator")
+    timeless = True
 
     def __init__(self, settings: Group, width: int) -> None:
         super().__init__(settings, width)
         estimator = ESTIMATORS.chosen(settings)
         self.sample, self.modes, self.summed = estimator.sample, estimator.modes, estimator.summed
 
-    def forward(self, query: Tensor, state: State, memory: Memory) -> tuple[Tensor, Glimpse]:
-        weights = self.weigh(query, state, memory)
-        alpha = weights / weights.sum(-1, keepdim=True)
+    def choose(self, weights: Tensor, query: Tensor, state: State, memory: Memory) -> tuple[Tensor, Glimpse]:
+        alpha = weights if self.window.declares("normalised") else weights / weights.sum(-1, keepdim=True)
         log_alpha = alpha.clamp_min(TINY).log()
         used, log_prob = alpha, alpha.new_zeros(len(alpha))
         if memory.mode == "argmax":
@@ -44,8 +44,8 @@ class Hard(Soft):
             if memory.sampled is not None:  # the other images are read by expectation
                 sampled = memory.sampled[state.rows.image]
                 used, log_prob = torch.where(sampled[:, None], used, alpha), log_prob * sampled
-        context = memory.ops.product(alpha if self.summed else used, memory.values, state.rows)
-        return context, Glimpse(weights, used, log_prob, -(alpha * log_alpha).sum(-1), query)
+        entropy = -(alpha * log_alpha).sum(-1)
+        return alpha if self.summed else used, Glimpse(weights, used, log_prob, entropy, query)
 
 
 class Reinforce(Estimator):

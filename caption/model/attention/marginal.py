@@ -9,14 +9,13 @@ Each word comes from one location, whose evidence u_i = U a_i adds to the state'
 So nothing of rows x locations x words is ever held. N rows, B images, L locations, V words.
 """
 
-import contextlib
-
 import torch
 from torch import Tensor
 
 from caption.config.parts import EntropyOptions
 from caption.model.attention.estimator import Estimator, one_hot
 from caption.model.kernels import current
+from caption.model.kernels.plain import unlowered
 from caption.model.rows import Rows
 
 # Evidence is clamped to odds of e^20 either way. With s shifted to a maximum of zero, every sum and every
@@ -43,9 +42,7 @@ class Mixture:
         self.by_word, self.ops = self.odds.mT, current()
 
     def _product(self, inputs: Tensor, tables: Tensor, rows: Rows) -> Tensor:
-        kind = tables.device.type
-        lowered = torch.amp.is_autocast_available(kind)
-        with torch.autocast(kind, enabled=False) if lowered else contextlib.nullcontext():
+        with unlowered(tables.device):
             return self.ops.product(inputs, tables, rows)
 
     def _shares(self, logits: Tensor, alpha: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from caption.config.options import Group
 from caption.config.registry import SCORES, WINDOWS, Part
 from caption.model.annotations import Annotations
+from caption.model.attention.windows import Window
 from caption.model.kernels import current
 from caption.model.records import Glimpse, Memory, State
 
@@ -24,6 +25,11 @@ class Readout(Part, nn.Module):
     def stochastic(self) -> bool:
         return len(self.modes) > 1
 
+    @property
+    def all_at_once(self) -> bool:
+        """Whether one call can serve every word of the captions."""
+        return all(part.declares("timeless") for part in self.modules() if isinstance(part, Readout | Window))
+
     def keys(self, values: Tensor, annotations: Annotations) -> Tensor:
         """What can be worked out once for each image, from [B, L, D]. It comes back as `memory.keys`."""
         return values
@@ -38,6 +44,7 @@ class Mean(Readout):
 
     Options = Group
     ignores = ("coverage",)
+    timeless = True
 
     def keys(self, values: Tensor, annotations: Annotations) -> Tensor:
         return annotations.mean(values)
@@ -53,6 +60,7 @@ class Soft(Readout):
 
     Options = Group
     parts: ClassVar[tuple[str, ...]] = ("score", "window")
+    timeless = True
 
     def __init__(self, settings: Group, width: int) -> None:
         super().__init__(settings, width)
@@ -62,11 +70,19 @@ class Soft(Readout):
     def keys(self, values: Tensor, annotations: Annotations) -> Tensor:
         return self.score.keys(values, current())
 
+    def scores(self, query: Tensor, state: State, memory: Memory) -> Tensor:
+        """e [N, L]"""
+        scores = self.score(query, memory, state.rows).to(memory.values.dtype)
+        return memory.annotations.masked(scores, state.rows)
+
     def weigh(self, query: Tensor, state: State, memory: Memory) -> Tensor:
         """alpha [N, L]"""
-        scores = self.score(query, memory, state.rows).to(memory.values.dtype)
-        return self.window(memory.annotations.masked(scores, state.rows), query, state.time, memory)
+        return self.window(self.scores(query, state, memory), query, state.time, memory)
+
+    def choose(self, weights: Tensor, query: Tensor, state: State, memory: Memory) -> tuple[Tensor, Glimpse]:
+        """The share of each location in the context, and the record of it."""
+        return weights, Glimpse(weights)
 
     def forward(self, query: Tensor, state: State, memory: Memory) -> tuple[Tensor, Glimpse]:
-        alpha = self.weigh(query, state, memory)
-        return memory.ops.product(alpha, memory.values, state.rows), Glimpse(alpha)
+        shares, glimpse = self.choose(self.weigh(query, state, memory), query, state, memory)
+        return memory.ops.product(shares, memory.values, state.rows), glimpse

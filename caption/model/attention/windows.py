@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from caption.config.options import Group
 from caption.config.parts import MonotonicOptions, PredictiveOptions
-from caption.config.registry import Part
+from caption.config.registry import WINDOWS, Part
+from caption.errors import CaptionError
 from caption.model.kernels import Linear
 from caption.model.records import Memory
 
@@ -14,6 +15,7 @@ STEADY = 0.1  # scales a layer that predicts a position; unscaled, one update th
 
 class Window(Part, nn.Module):
     kind = "window"
+    normalised = False  # whether its weights are sure to sum to one
 
     def __init__(self, settings: Group) -> None:
         super().__init__()
@@ -27,9 +29,19 @@ class Global(Window):
     """alpha = softmax(e)"""
 
     Options = Group
+    normalised = timeless = True
+
+    def normalise(self, scores: Tensor) -> Tensor:
+        """Over the last axis of any scores, which need not be those of a grid's cells."""
+        return scores.softmax(-1)
 
     def forward(self, scores: Tensor, query: Tensor, time: int, memory: Memory) -> Tensor:
-        return scores.softmax(-1)
+        return self.normalise(scores)
+
+
+def need_global(settings: Group, who: str) -> None:
+    if not issubclass(WINDOWS.chosen(settings), Global):
+        raise CaptionError(f"{who} needs --window global, sparsemax or entmax.")
 
 
 def offsets(row: Tensor | int, column: Tensor | int, memory: Memory) -> tuple[Tensor, Tensor]:
@@ -68,6 +80,7 @@ class Predictive(Window):
     """
 
     Options = PredictiveOptions
+    timeless = True
 
     def __init__(self, settings: PredictiveOptions) -> None:
         super().__init__(settings)

@@ -32,8 +32,4 @@ class Bahdanau(Recurrent):
         if self.gate is not None:
             context = self.gate(state.hidden).sigmoid() * context
         hidden, cell = self.update(words, context, state, memory)
-        return (
-            self.joined(words, hidden, context, state.rows, memory),
-            glimpse,
-            state.next(hidden=hidden, cell=cell),
-        )
+        return self.joined(words, hidden, context), glimpse, state.next(hidden=hidden, cell=cell)

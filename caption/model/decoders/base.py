@@ -75,7 +75,7 @@ class Decoder(Part, nn.Module):
         memory, state = self.start(Annotations.of(features).to(next(self.parameters()).dtype))
         return replace(memory, mode=self.modes[0] if mode == "auto" else mode, sampled=sampled), state
 
-    def inputs(self, ids: Tensor, sizes: list[int]) -> Sequence[Any]:
+    def inputs(self, ids: Tensor, image: Tensor, sizes: list[int], memory: Memory) -> Sequence[Any]:
         """Every step's words, as `step` takes them. Work that needs no state can be done here, at once."""
         return ids.split(sizes)
 
@@ -86,15 +86,15 @@ class Decoder(Part, nn.Module):
 
         With probability `own_words` a step reads a word drawn from the model, not the true one.
         """
-        packed, rows = memory.ops.packed, captions.rows
+        packed, rows = memory.ops.packed or captions.rows.dense, captions.rows
         state = state.take(rows.image, rows)
         sizes = captions.sizes if packed else [len(rows)] * len(captions.sizes)
         ids = captions.packed(captions.inputs) if packed else captions.inputs.flatten()
+        image = captions.tokens.image if packed else rows.image.repeat(len(sizes))
+        inputs = ids.split(sizes) if own_words else self.inputs(ids, image, sizes, memory)
         outputs: list[Tensor] = []
         glimpses: list[Glimpse] = []
-        for size, words in zip(
-            sizes, ids.split(sizes) if own_words else self.inputs(ids, sizes), strict=True
-        ):
+        for size, words in zip(sizes, inputs, strict=True):
             if size < len(rows):
                 rows = rows.first(size)
                 state = state.take(slice(size), rows)

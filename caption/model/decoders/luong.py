@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from caption.config.parts import LuongOptions
+from caption.model.captions import Captions
 from caption.model.decoders.recurrent import LSTMState, Recurrent, Words
+from caption.model.decoders.unrolled import hidden_states
 from caption.model.kernels import Linear
 from caption.model.records import Glimpse, Memory, State
 
@@ -37,14 +39,28 @@ class Luong(Recurrent):
     def advance(self, words: Words, state: LSTMState, memory: Memory) -> tuple[Tensor, Glimpse, State]:
         fed = self._recalled(words, state, memory) if self.feed == "posterior" and state.time else state.feed
         hidden, cell = self.update(words, fed, state, memory)
-        context, glimpse = self.attention(hidden, state, memory)
-        if self.direct:
-            output, passed = self.joined(words, hidden, context, state.rows, memory), context
-        else:
-            output = passed = self.combine(torch.cat([context, hidden], -1)).tanh()
+        output, glimpse, passed = self._attend(words, hidden, state, memory)
         if self.feed == "posterior":  # it has to wait for the word
             passed = torch.cat([output, glimpse.weights], -1)
         return output, glimpse, state.next(hidden=hidden, cell=cell, feed=passed if self.feed_size else fed)
+
+    def _attend(
+        self, words: Words, hidden: Tensor, state: State, memory: Memory
+    ) -> tuple[Tensor, Glimpse, Tensor]:
+        """The output, the glimpse, and what input feeding passes on."""
+        context, glimpse = self.attention(hidden, state, memory)
+        if self.direct:
+            return self.joined(words, hidden, context), glimpse, context
+        output = self.combine(torch.cat([context, hidden], -1)).tanh()
+        return output, glimpse, output
+
+    def force(
+        self, memory: Memory, state: State, captions: Captions, own_words: float = 0.0
+    ) -> tuple[Tensor, Glimpse]:
+        if own_words or self.feed_size or not self.attention.all_at_once:
+            return super().force(memory, state, captions, own_words)
+        words, hidden = hidden_states(self, memory, state, captions)
+        return self._attend(words, hidden, State(rows=captions.tokens), memory)[:2]
 
     def _recalled(self, words: Words, state: LSTMState, memory: Memory) -> Tensor:
         """The context under the last step's posterior, now that its word is known."""

@@ -17,6 +17,7 @@ from caption.model.annotations import Annotations
 from caption.model.attention.marginal import Mixture
 from caption.model.decoders.base import Decoder, evaluating
 from caption.model.kernels import Linear, Ops, current
+from caption.model.kernels.dropout import dropout
 from caption.model.records import Glimpse, Memory, State, Words
 from caption.model.rows import Rows
 
@@ -41,12 +42,19 @@ class Recurrent(Decoder):
     parts = ("readout",)
     recurrent: Linear  # the LSTM's gates, from all its inputs but the word
     feed_size = 0
+    reads_mean = False  # whether its equations feed the mean annotation, whatever --mean-feeding says
+    same_width = False  # whether its equations need annotations as wide as the state
 
     @classmethod
     def uses(cls, settings: Any) -> set[str]:
         used = super().uses(settings)
         if SCORES.chosen(settings).same_width:  # whatever the readout
             used = used - {"annotation_size"} | {"score"}
+        used -= {
+            name
+            for name, fixed in (("annotation_size", cls.same_width), ("mean_feeding", cls.reads_mean))
+            if fixed
+        }
         summed = any(
             getattr(part, "summed", False) for part in READOUTS.chosen(settings).inner_parts(settings)
         )
@@ -55,7 +63,9 @@ class Recurrent(Decoder):
     def __init__(self, settings: RecurrentOptions, channels: int, words: int) -> None:
         super().__init__(settings, channels, words)
         hidden, self.rate, self.smoothing = settings.hidden_size, settings.dropout, settings.smoothing
-        projected = hidden if SCORES.chosen(settings).same_width else settings.annotation_size
+        projected = (
+            hidden if self.same_width or SCORES.chosen(settings).same_width else settings.annotation_size
+        )
         self.width = projected or channels
         self.projection = Linear(channels, projected) if projected else None
         # The norm keeps tanh from saturating, which would leave every image with the same first state.
@@ -75,7 +85,7 @@ class Recurrent(Decoder):
         self.word_gates = Linear(settings.embedding_size, 4 * hidden)
         self.attention = READOUTS.build(settings, self.width)
         self.modes, self.direct = self.attention.modes, settings.direct or self.attention.summed
-        self.mean_feeding = settings.mean_feeding
+        self.mean_feeding = settings.mean_feeding or self.reads_mean
         if self.mean_feeding:
             self.gist, self.mean_gates = Linear(channels, hidden), Linear(hidden, 4 * hidden, bias=False)
 
@@ -83,12 +93,19 @@ class Recurrent(Decoder):
         embedding, hidden = settings.embedding_size, settings.hidden_size
         within = self.width * (not self.direct)  # of the context, inside the tanh
         self.sizes = [embedding, hidden + within, self.width - within, embedding * self.mean_feeding]
+        self.context_at = slice(embedding + hidden, embedding + hidden + self.width)
         self.deep = Linear(hidden + within, embedding)
         self.vocabulary = Linear(embedding, words)
         if self.direct:
             self.evidence = Linear(self.width, words, bias=False)
         if self.mean_feeding:
             self.mean_output = Linear(hidden, embedding, bias=False)
+
+    def add_linear_output(self, hidden: int, words: int) -> None:
+        """For outputs [h; z], where `deep_logits` is W h."""
+        self.vocabulary, self.context_at = Linear(hidden, words), slice(hidden, None)
+        if self.direct:
+            self.evidence = Linear(self.width, words, bias=False)
 
     def feature_layers(self) -> list[nn.Module]:
         first = [
@@ -99,14 +116,7 @@ class Recurrent(Decoder):
         return [layer for layer in first if layer is not None]
 
     def drop(self, values: Tensor) -> Tensor:
-        if not (self.training and self.rate):
-            return values
-        if not values.is_cpu:
-            return functional.dropout(values, self.rate)
-        # A CPU draws random numbers slowly, so each draw of 64 bits decides four units.
-        bits = torch.empty(values.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-        kept = bits.view(torch.int16)[: values.numel()].view(values.shape) >= round((self.rate - 0.5) * 2**16)
-        return values * kept.view(torch.uint8).to(values.dtype).div_(1 - self.rate)  # bytes convert faster
+        return dropout(values, self.rate * self.training)
 
     def start(
         self,
@@ -126,10 +136,9 @@ class Recurrent(Decoder):
         keys = self.attention.keys(values, annotations)
         memory = Memory(annotations, values, keys, {}, ops or current(), mode or self.modes[0], sampled)
         if self.mean_feeding:
-            gist = self.drop(
-                self.gist(mean)
-            )  # no ReLU: the means are so alike that its units all die together
-            memory.extras["gates"] = self.mean_gates(gist)
+            # No ReLU: the means are so alike that its units all die together.
+            gist = self.drop(self.gist(mean))
+            memory.extras.update(gist=gist, gates=self.mean_gates(gist))
             if hasattr(self, "mean_output"):
                 memory.extras["output"] = self.mean_output(gist)
         if self.attention.summed:
@@ -139,33 +148,40 @@ class Recurrent(Decoder):
             hidden, cell, hidden.new_zeros(len(mean), self.feed_size), rows=annotations.rows
         )
 
-    def embed(self, ids: Tensor) -> Words:
+    def embed(self, ids: Tensor, image: Tensor, memory: Memory) -> Words:
+        """`image` [N] says whose word each is."""
         embedding = self.embedding(ids)
-        if not (current().packed and ids.is_cpu):
-            return Words(ids, embedding, self.word_gates(embedding))
-        distinct, places = ids.unique(return_inverse=True)  # most words of a batch are repeats
-        return Words(ids, embedding, self.word_gates(self.embedding(distinct)).index_select(0, places))
+        if current().packed and ids.is_cpu:
+            distinct, places = ids.unique(return_inverse=True)  # most words of a batch are repeats
+            gates = self.word_gates(self.embedding(distinct)).index_select(0, places)
+        else:
+            gates = self.word_gates(embedding)
+        if self.mean_feeding:
+            gates = gates + memory.extras["gates"].index_select(0, image)
+        return Words(ids, embedding, gates, self.mean_share(embedding, image, memory))
 
-    def inputs(self, ids: Tensor, sizes: list[int]) -> list[Words]:
-        parts = (tensor.split(sizes) for tensor in vars(self.embed(ids)).values())
+    def mean_share(self, embedding: Tensor, image: Tensor, memory: Memory) -> Tensor:
+        table = memory.extras.get("output")
+        return embedding.detach()[:, :0] if table is None else table.index_select(0, image)
+
+    def inputs(self, ids: Tensor, image: Tensor, sizes: list[int], memory: Memory) -> list[Words]:
+        parts = (tensor.split(sizes) for tensor in vars(self.embed(ids, image, memory)).values())
         return [Words(*own) for own in zip(*parts, strict=True)]
 
     def update(self, words: Words, extra: Tensor, state: LSTMState, memory: Memory) -> tuple[Tensor, Tensor]:
         """LSTM([E y; extra], h, c); with mean feeding, LSTM([E y; extra; mean_i a_i], h, c)."""
-        gates = words.gates + self.recurrent(torch.cat([extra, state.hidden], -1))
-        if self.mean_feeding:
-            gates = gates + memory.extras["gates"].index_select(0, state.rows.image)
-        return memory.ops.lstm(gates, state.cell)
+        return memory.ops.lstm(words.gates, state.cell, self.recurrent(torch.cat([extra, state.hidden], -1)))
 
-    def joined(self, words: Words, hidden: Tensor, context: Tensor, rows: Rows, memory: Memory) -> Tensor:
+    def joined(self, words: Words, hidden: Tensor, context: Tensor) -> Tensor:
         """A step's output: [E y; h; z], and with mean feeding M m after them."""
-        more = [memory.extras["output"].index_select(0, rows.image)] if self.mean_feeding else []
-        return torch.cat([words.embedding, hidden, context, *more], -1)
+        return torch.cat([words.embedding, hidden, context, words.mean], -1)
 
     def step(self, words: Tensor | Words, state: Any, memory: Memory) -> tuple[Tensor, Glimpse, State]:
-        return self.advance(words if isinstance(words, Words) else self.embed(words), state, memory)
+        if not isinstance(words, Words):
+            words = self.embed(words, state.rows.image, memory)
+        return self.advance(words, state, memory)
 
-    def advance(self, words: Words, state: LSTMState, memory: Memory) -> tuple[Tensor, Glimpse, State]:
+    def advance(self, words: Words, state: Any, memory: Memory) -> tuple[Tensor, Glimpse, State]:
         raise NotImplementedError
 
     def deep_logits(self, output: Tensor) -> Tensor:
@@ -180,7 +196,7 @@ class Recurrent(Decoder):
 
     def output_layers(self, output: Tensor) -> Tensor:
         logits = self.deep_logits(output)
-        return logits + self.evidence(self.drop(output.split(self.sizes, -1)[2])) if self.direct else logits
+        return logits + self.evidence(self.drop(output[:, self.context_at])) if self.direct else logits
 
     def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
         if not self.attention.summed:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from caption.model.kernels import native
 from caption.model.kernels.deferred import Ledger
+from caption.model.kernels.plain import unlowered
 from caption.model.rows import Rows
 
 SAFE = 40.0  # exp(2x) is a normal float32 up to here; if a product of two overflows, tanh is 1 anyway
@@ -46,12 +47,19 @@ class AdditiveLedger(Ledger):
             return (2 * keys).exp_()
         return None
 
+    def _tanh(self, inputs: Tensor, rows: Rows) -> Tensor:
+        """[B, width, L, A]"""
+        return (self.keys[:, None] + rows.spread(inputs)[:, :, None]).tanh_()
+
     def forward(self, inputs: Tensor, rows: Rows | None) -> Tensor:
         assert rows is not None
         if self.exponentials is not None and _safe(inputs):
             result = inputs.new_empty(len(inputs), self.keys.shape[1])
             native.call("forward", rows.image, self.exponentials, _exponential(inputs), self.vector, result)
             return result
+        if rows.dense and len(rows) <= self.chunk:
+            with unlowered(inputs.device):
+                return rows.collect(self._tanh(inputs, rows) @ self.vector)
         chunks = zip(inputs.split(self.chunk), rows.image.split(self.chunk), strict=True)
         return torch.cat([self.scores(queries, self.keys, self.vector, image) for queries, image in chunks])
 
@@ -60,6 +68,12 @@ class AdditiveLedger(Ledger):
         if self.sums is None:
             self.sums = torch.zeros_like(self.keys), torch.zeros_like(self.keys[:, 0])
         to_keys, to_vector = self.sums
+        if rows.dense and len(rows) <= self.chunk:  # in the fewest launches
+            tanh, weights = self._tanh(inputs, rows), rows.spread(gradient)
+            to_vector[:, None].baddbmm_(weights.flatten(1)[:, None], tanh.flatten(1, 2))
+            slope = torch.addcmul(weights[..., None], weights[..., None], tanh.square_(), value=-1)
+            to_keys += slope.sum(1)
+            return rows.collect(slope.sum(2)).mul_(self.vector)
         to_queries = inputs.new_zeros(inputs.shape)
         if self.exponentials is not None and _safe(inputs):
             arrays = (_exponential(inputs), gradient.contiguous(), to_keys, to_queries, to_vector)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from caption.model.kernels.deferred import Ledger
+from caption.model.kernels.plain import unlowered
 from caption.model.kernels.private import copy_each, has_onednn, onednn_linear, onednn_pack
 from caption.model.rows import Rows
 
@@ -39,7 +40,8 @@ class Matrix:
             return onednn_linear(inputs, self.packed, self.bias)
         if self.onednn and self.weight.dtype == torch.float32:
             return onednn_linear(inputs, _contiguous(self.weight), self.bias)
-        return functional.linear(inputs, self.weight, self.bias)
+        with unlowered(inputs.device):
+            return functional.linear(inputs, self.weight, self.bias)
 
 
 def _contiguous(matrix: Tensor) -> Tensor:
@@ -74,8 +76,8 @@ class LinearLedger(Ledger):
         """
         rows = sum(map(len, parts))
         size = _usual(rows) if self.matrix.compiled else rows
-        if len(parts) == 1 and size == rows:
-            return parts[0].to(self.working)
+        if size == rows and (len(parts) == 1 or not parts[0].is_cpu):
+            return _joined(list(parts)).to(self.working)
         operand = parts[0].new_empty(size, parts[0].shape[1], dtype=self.working)
         *targets, rest = operand.split([*map(len, parts), size - rows])
         copy_each(targets, parts)

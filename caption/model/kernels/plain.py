@@ -49,8 +49,9 @@ class Ops:
         hidden = torch.tanh(keys[:, None] + rows.spread(queries)[:, :, None])
         return rows.collect(hidden @ vector).to(keys.dtype)
 
-    def lstm(self, gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        return lstm(gates, cell)
+    def lstm(self, gates: Tensor, cell: Tensor, more: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The gates may come in two parts, which are added."""
+        return lstm(gates if more is None else gates + more, cell)
 
 
 def lstm(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,6 +59,12 @@ def lstm(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     write, forget, candidate, read = gates.chunk(4, -1)
     cell = torch.addcmul(forget.sigmoid() * cell, write.sigmoid(), candidate.tanh())
     return read.sigmoid() * cell.tanh(), cell
+
+
+def unlowered(device: torch.device) -> contextlib.AbstractContextManager:
+    """Without autocast, on any device."""
+    lowered = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if lowered else contextlib.nullcontext()
 
 
 PLAIN = Ops()

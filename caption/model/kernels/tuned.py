@@ -11,7 +11,11 @@ from caption.model.kernels.additive import AdditiveLedger
 from caption.model.kernels.deferred import Deferred
 from caption.model.kernels.matrices import LinearLedger, TableLedger
 from caption.model.kernels.plain import Ops, lstm
+from caption.model.kernels.private import fused_cell, has_fused_cell
 from caption.model.rows import Rows
+
+# Multiplications in a product. Below this, a GPU takes longer to launch the casts than to multiply in float32.
+WORTH_CASTING = 2**28
 
 
 @cache
@@ -37,6 +41,7 @@ class TunedOps(Ops):
         if key not in self._memory:
             kind = inputs.device.type
             low = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+            low = low and (kind == "cpu" or inputs.numel() * len(weight) >= WORTH_CASTING)
             working = torch.get_autocast_dtype(kind) if low else weight.dtype
             self._memory[key] = Deferred(LinearLedger(weight, bias, working), weight, bias)
         if inputs.dim() == 2:
@@ -67,5 +72,7 @@ class TunedOps(Ops):
             self._memory[key] = Deferred(AdditiveLedger(keys, vector, self.fuse), keys, vector)
         return self._memory[key](queries.to(keys.dtype), rows)
 
-    def lstm(self, gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        return self.fuse(lstm)(gates, cell)
+    def lstm(self, gates: Tensor, cell: Tensor, more: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if has_fused_cell(gates.device):
+            return fused_cell(gates, torch.zeros_like(gates) if more is None else more, cell)
+        return self.fuse(lstm)(gates if more is None else gates + more, cell)
