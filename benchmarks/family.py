@@ -22,8 +22,8 @@ from caption.scoring.bootstrap import intervals
 from caption.scoring.metrics import image_statistics
 
 PRESETS = [
-    name for name in caption.PRESETS if name not in ("best", "general")
-]  # those two are encoders' recipes
+    name for name in caption.PRESETS if name not in ("best", "general", "dinov2")
+]  # those are encoders' recipes
 USUAL = {name: getattr(caption.Settings(), name) for name in PAPER.keys() - {"direct", "mean_feeding"}}
 ALIKE: dict[str, Any] = USUAL | {
     **{"encoder": "facebook/dinov2-small", "image_size": 168, "feature_rate": 1.0},

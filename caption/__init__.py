@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from caption.errors import CaptionWarning as CaptionWarning
     from caption.inference.captioner import Captioner as Captioner
     from caption.inference.description import Description as Description
+    from caption.inference.ensemble import Ensemble as Ensemble
     from caption.inference.saved import load as load
     from caption.model.annotations import Annotations as Annotations
     from caption.model.attention.estimator import Estimator as Estimator
@@ -44,7 +45,9 @@ if TYPE_CHECKING:
     from caption.tasks.demo import demo as demo
     from caption.tasks.describe import describe as describe
     from caption.tasks.evaluate import evaluate as evaluate
+    from caption.tasks.figure import figure as figure
     from caption.tasks.score import score as score
+    from caption.tasks.study import study as study
     from caption.tasks.train import train as train
 
 _HOMES = {
@@ -58,6 +61,7 @@ _HOMES = {
     "data.scenes": ("generate_scenes",),
     "inference.captioner": ("Captioner",),
     "inference.description": ("Description",),
+    "inference.ensemble": ("Ensemble",),
     "inference.saved": ("load",),
     "model.annotations": ("Annotations",),
     "model.attention.estimator": ("Estimator",),
@@ -74,7 +78,9 @@ _HOMES = {
     "tasks.demo": ("SCENE_SETTINGS", "demo"),
     "tasks.describe": ("describe",),
     "tasks.evaluate": ("evaluate",),
+    "tasks.figure": ("figure",),
     "tasks.score": ("score",),
+    "tasks.study": ("study",),
     "tasks.train": ("train",),
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)

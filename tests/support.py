@@ -64,6 +64,8 @@ def wanted(choices):
         and choices.get("score", "concat") != "concat"
     ):
         return False
+    if choices["decoder"] == "aligned":  # it needs settings of its own
+        return False
     try:
         resolve(changes=choices)
     except CaptionError:
@@ -88,6 +90,14 @@ COMBINATIONS += [MARGINAL | {"feed": feed} for feed in ("nothing", "posterior")]
 COMBINATIONS += [
     {"decoder": "luong", "readout": one, "input_feeding": False} for one in ("soft", "hard", "none")
 ]
+ALIGNED = {
+    "decoder": "aligned",
+    "direct": True,
+    "mean_feeding": True,
+    "smoothing": 0.2,
+    "training_locations": 0,
+}
+COMBINATIONS += [MARGINAL | ALIGNED | {"feed": "nothing"}, ALIGNED | {"readout": "soft"}]
 COMBINATIONS += [{"decoder": "transformer", "annotation_layers": 1, "smoothing": 0.2, "map_heads": "1,2"}]
 every_combination = pytest.mark.parametrize(
     "choices", COMBINATIONS, ids=lambda one: "-".join(map(str, one.values()))
@@ -112,6 +122,8 @@ def tiny_model(words=5, dtype=torch.float64, **changes):
     model = Captioner(settings, Vocabulary(tuple(f"w{n}" for n in range(words))), Encoder(settings))
     for weight in model.decoder.parameters():
         weight.data *= 2
+        if weight.dim() > 1 and not weight.any():
+            torch.nn.init.normal_(weight, std=0.1)
     model.decoder.to(dtype)
     if model.estimator is not None:
         model.estimator.to(dtype)

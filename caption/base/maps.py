@@ -54,6 +54,11 @@ class Maps:
         return Layout.of_grid(*self.attention.shape[1:]) if self.locations is None else Layout(self.locations)
 
     @property
+    def sentinel(self) -> np.ndarray | None:
+        """[T]: under adaptive attention, the share of each word's weight that no location got."""
+        return self.extras.get(SENTINEL)
+
+    @property
     def hard(self) -> bool:
         """Whether each word read a single cell."""
         return self.mode in ("argmax", "sample", "joint") and self.boxes is None

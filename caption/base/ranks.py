@@ -16,6 +16,11 @@ def _joined() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
+def launched() -> bool:
+    """Whether this is one of several processes that have yet to join each other."""
+    return "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1 and not _joined()
+
+
 def rank() -> int:
     return distributed.get_rank() if _joined() else 0
 
@@ -46,7 +51,7 @@ def _output_to_errors() -> Iterator[None]:
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[torch.device]:
     """Join the other processes, if there are any, and yield this one's device."""
-    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1 or _joined():
+    if not launched():
         yield device
         return
     if device.type == "cuda":

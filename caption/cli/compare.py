@@ -1,10 +1,13 @@
 """Compare models in one HTML report."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import caption
 from caption.cli import flags
 from caption.cli.printing import print_line
+
+if TYPE_CHECKING:
+    from caption.render.records import Report
 
 USAGE = "MODEL... --data PATH --out FILE.html"
 
@@ -14,12 +17,20 @@ def add_flags(parser: flags.Options) -> None:
     flags.path(
         parser, "--out", "FILE.html", "the report; .md, .tex and .csv tables go beside it", required=True
     )
+    flags.naming_options(parser)
+    flags.table_options(parser)
     flags.look_options(parser)
     flags.evaluation_options(parser)
 
 
 def run(options: dict[str, Any]) -> None:
-    report = caption.compare(**options)
+    print_report(caption.compare(**options))
+    print_line(options["out"])
+
+
+def print_report(report: "Report") -> None:
+    from caption.render.summary import verdict
+
     print_line(report.conditions)
     for group in report.groups:
         bleu, cider = ("{:.1f} [{:.1f}, {:.1f}]".format(*group.metrics[name]) for name in ("bleu4", "cider"))
@@ -29,4 +40,4 @@ def run(options: dict[str, Any]) -> None:
     for pair in report.differences:
         change, _, _, p = pair.metrics["cider"]
         print_line(f"{pair.a} minus {pair.b}: CIDEr {change:+.1f}, p = {p:.3f}")
-    print_line(options["out"])
+        print_line(f"  {verdict(pair)}")

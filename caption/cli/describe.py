@@ -1,6 +1,8 @@
 """Caption images and draw their attention."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 import caption
 from caption.cli import flags
@@ -8,15 +10,17 @@ from caption.cli.printing import print_json, print_line
 from caption.errors import CaptionError
 from caption.render.looks import FORMATS
 
-if TYPE_CHECKING:
-    import numpy as np
-
 USAGE = "IMAGE_OR_FOLDER..."
 
 
 def add_flags(parser: flags.Options) -> None:
-    flags.path(parser, "paths", "IMAGE_OR_FOLDER", "what to caption", nargs="+")
-    flags.path(parser, "--model", "MODEL", flags.MODEL + "; default: flickr8k-soft")
+    flags.path(
+        parser, "paths", "IMAGE_OR_FOLDER", "what to caption; also COCO's image_info_*.json", nargs="+"
+    )
+    flags.path(parser, "--model", "MODEL", flags.MODEL + "; default: flickr8k-soft", action="append")
+    flags.ensemble_option(parser)
+    flags.features_option(parser)
+    flags.map_options(parser)
     parser.add_argument("--attend", metavar="TEXT", help="show the attention for this caption of your own")
     parser.add_argument("--n-best", type=int, metavar="N", help="give this many captions of each image")
     flags.path(parser, "--overlay", "DIR", "write each image's attention overlay here")
@@ -26,6 +30,10 @@ def add_flags(parser: flags.Options) -> None:
     flags.path(parser, "--page", "FILE.html", "write an interactive page")
     flags.path(parser, "--csv", "FILE", "write a table of the captions")
     flags.path(parser, "--text", "DIR", "write a text file for each image here")
+    flags.path(parser, "--output", "FILE.json", "write the captions in COCO's results format")
+    flags.path(
+        parser, "--images", "DIR", "where the images of an image_info file are, if not beside its folder"
+    )
     flags.switch(parser, "--json", "print a line of JSON for each image")
     flags.switch(parser, "--maps", "print JSON with the attention and any posterior, words x rows x columns")
     flags.device_options(parser, cache=False)
@@ -49,7 +57,7 @@ def run(options: dict[str, Any]) -> None:
                 notes = [one.mode] * (one.mode != "expectation") + ["cut off"] * one.cut_off
                 print_line(one.image, one.text, *(f"[{note}]" for note in notes))
     except BrokenPipeError:  # the reader has had enough, but the files are still wanted
-        for _ in results if options.keys() & {"overlay", "page", "csv", "text"} else ():
+        for _ in results if options.keys() & {"overlay", "page", "csv", "text", "output"} else ():
             pass
         raise
 
@@ -67,7 +75,10 @@ def _record(result: "caption.Description", maps: bool) -> dict[str, Any]:
     if result.posterior is not None:
         line["posterior"] = _listed(result.posterior, 6)
     if result.hard:
-        line["cells"] = [divmod(int(used.argmax()), used.shape[1]) for used in result.used]
+        places = (np.unravel_index(used.argmax(), used.shape) if used.any() else None for used in result.used)
+        line["cells"] = [place and [int(index) for index in place] for place in places]
+    if result.locations is not None:
+        line["locations"] = _listed(result.locations, 4)
     if result.boxes is not None:
         line["boxes"] = _listed(result.boxes, 4)
     if result.extras:
@@ -75,5 +86,5 @@ def _record(result: "caption.Description", maps: bool) -> dict[str, Any]:
     return line
 
 
-def _listed(values: "np.ndarray", digits: int) -> Any:
+def _listed(values: np.ndarray, digits: int) -> Any:
     return values.astype(float).round(digits).tolist()

@@ -7,10 +7,12 @@ from typing import Any
 
 import shtab
 
-from caption.config.options import flag
-from caption.config.registry import TABLES
-from caption.config.settings import SearchSettings
+from caption.config.options import Group, flag
+from caption.config.parts import MapOptions
+from caption.config.registry import TABLES, added_parts
+from caption.config.settings import GROUPS, MODES, SearchSettings
 from caption.render.looks import SHOWN, STYLES
+from caption.render.pasting import COLUMNS
 
 Options = argparse.ArgumentParser
 MODEL = "a run's folder, a saved model, or a bundled one (flickr8k-soft, flickr8k-hard)"
@@ -44,18 +46,27 @@ def settings(parser: Options, title: str, specs: Iterable[Field], defaults: bool
             )
 
 
-def data_options(parser: Options, name: str = "--data") -> None:
-    path(
-        parser,
-        name,
-        "PATH",
-        "a data set's folder or caption file",
-        **({"required": True} if name[0] == "-" else {}),
-    )
-    path(parser, "--images", "DIR", "where the images are, if not with the captions")
+def data_options(parser: Options, name: str = "--data", several: bool = False) -> None:
+    more: dict[str, Any] = {"action": "append"} if several else {}
+    doc = "a data set's folder or caption file" + "; may be repeated" * several
+    path(parser, name, "PATH", doc, **({"required": True} if name[0] == "-" else {}), **more)
+    path(parser, "--images", "DIR", "where the images are, if not with the captions", **more)
     for column in ("image", "caption", "split"):
         parser.add_argument(f"--{column}-column", metavar="NAME", help=f"the column that holds the {column}")
     parser.add_argument("--encoding", metavar="NAME", help="of the caption file, if it cannot be told")
+
+
+def features_option(parser: Options, **more: Any) -> None:
+    doc = "features of your own, in place of an encoder: a bottom-up TSV, or a folder with a file an image"
+    path(parser, "--features", "PATH", doc, **more)
+
+
+def map_options(parser: Options) -> None:
+    settings(parser, "a Transformer's map", fields(MapOptions), defaults=False)
+
+
+def ensemble_option(parser: Options) -> None:
+    switch(parser, "--ensemble", "let several models that share a vocabulary caption together")
 
 
 def device_options(parser: Options, cache: bool = True) -> None:
@@ -78,6 +89,8 @@ def split_options(parser: Options) -> None:
 
 def evaluation_options(parser: Options) -> None:
     split_options(parser)
+    features_option(parser)
+    map_options(parser)
     parser.add_argument("--limit", type=int, metavar="N", help="take the first N images")
     parser.add_argument("--regions", choices=("box", "mask"), help="COCO's regions for attention correctness")
     parser.add_argument(
@@ -107,3 +120,24 @@ def look_options(parser: Options) -> None:
     parser.add_argument(
         "--show", choices=SHOWN, help="which map (default: the posterior, if the model has one)"
     )
+
+
+def naming_options(parser: Options) -> None:
+    parser.add_argument("--labels", nargs="+", metavar="NAME", help="what to call each model")
+    doc = "how each model's attention is decoded; auto is its own way"
+    parser.add_argument("--modes", nargs="+", choices=("auto", *MODES), metavar="MODE", help=doc)
+
+
+def table_options(parser: Options) -> None:
+    parser.add_argument("--columns", nargs="+", metavar="NAME", help=f"of the tables: {', '.join(COLUMNS)}")
+    doc = "default: if it is among the --columns"
+    parser.add_argument("--meteor", action=argparse.BooleanOptionalAction, help=doc)
+
+
+def training_settings(parser: Options, without: Iterable[str] = ()) -> None:
+    groups: dict[str, type[Group]] = {str(group.__doc__): group for group in GROUPS}
+    groups |= {f"{kind} {name}": part.Options for (kind, name), part in added_parts().items()}
+    listed = set(without)
+    for title, group in groups.items():
+        settings(parser, title, [spec for spec in fields(group) if spec.name not in listed])
+        listed.update(group.names())

@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _messages():
             for plugin in named_plugins(arguments):
                 load_plugin(plugin)
-            if arguments[:1] == ["train"]:  # their options are among its flags
+            if arguments[:1] in (["train"], ["study"]):  # their options are among its flags
                 load_installed()
             options = vars(build_parser().parse_args(arguments))
             command = COMMANDS[options.pop("command")]

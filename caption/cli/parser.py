@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import shtab
 
 from caption import __version__
-from caption.cli import compare, data, demo, describe, evaluate, score, train
+from caption.cli import compare, data, demo, describe, evaluate, figure, score, study, train
 from caption.cli.flags import path
 
 # Each module has a docstring, a USAGE, `add_flags` and `run`.
@@ -19,6 +19,8 @@ MODULES: dict[str, Any] = {
     "score": score,
     "describe": describe,
     "compare": compare,
+    "study": study,
+    "figure": figure,
     "demo": demo,
 }
 COMMANDS: dict[str, Callable[[dict[str, Any]], None]] = {name: one.run for name, one in MODULES.items()}

@@ -15,7 +15,8 @@ LATER: dict[int, dict[str, Any]] = {
     },
     2: {
         **{"layers": 2, "heads": 4, "feedforward_size": 512, "annotation_layers": 0},
-        **{"map_layer": -1, "map_heads": "all", "groups": 1, "diversity": 0.5},
+        **{"text_start": True, "training_locations": 32},
+        **{"map_layer": -1, "map_heads": "all", "groups": 1, "diversity": 0.5, "data_weights": ""},
     },
 }
 

@@ -68,6 +68,15 @@ class LuongOptions(RecurrentOptions):
     )
 
 
+class AlignedOptions(LuongOptions):
+    text_start: bool = setting(
+        True, "take the words' vectors from the encoder's text tower; otherwise they are random (aligned)"
+    )
+    training_locations: int = setting(
+        32, "a training step reads this many random locations; 0 reads all (aligned)"
+    )
+
+
 class MapOptions(Group):
     map_layer: int = setting(
         -1, "whose cross-attention is the Transformer's map; -1 is the last layer", -64, 63

@@ -63,13 +63,20 @@ MARGINAL: dict[str, Any] = {
     "entropy_weight": 0.0,
     "mode": "auto",
 }
+ALIGNED: dict[str, Any] = {
+    **MARGINAL,
+    **{"encoder": "google/siglip-base-patch16-224", "decoder": "aligned", "feed": "nothing"},
+    **{"annotation_size": 192, "smoothing": 0.08, "entropy_weight": 0.05, "min_count": 3},
+}
 SHAPE = ("embedding_size", "hidden_size", "attention_size", "annotation_size", *AS_PUBLISHED)
 
 PRESETS: dict[str, dict[str, Any]] = {
     "soft": {"readout": "soft"},
     "hard": {**LARGE, **HARD, "dropout": 0.25, "epochs": 8},
     "hard-matched": HARD,
-    "best": {
+    "best": {**ALIGNED, "epochs": 6, "scst_epochs": 3, "scst_learning_rate": 3e-4},
+    "general": {**ALIGNED, "epochs": 4},
+    "dinov2": {
         **LARGE,
         "encoder": "facebook/dinov2-base",
         "image_size": 196,
@@ -183,6 +190,11 @@ class Request:
                 raise CaptionError(f"{error} (Settings were read from {self.config}.)") from error
             raise
         return settings
+
+    def for_decoder(self, decoder: str) -> "Request":
+        """For a model that exists. Before the aligned decoder, `best` was the recipe that is now `dinov2`."""
+        earlier = self.preset == "best" and self.recipe and decoder != "aligned"
+        return replace(self, recipe=PRESETS["dinov2"]) if earlier else self
 
     def started(self) -> "Request":
         """For a run that starts from a model, whose shape a preset leaves as it is."""

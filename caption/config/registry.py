@@ -13,6 +13,7 @@ from caption.config.plugins import load_installed
 from caption.errors import CaptionError, unknown
 
 Class = TypeVar("Class", bound=type)
+BROUGHT = "features:"  # with their width, stands for the encoder of a model that reads --features
 
 
 class Part:
@@ -92,6 +93,8 @@ class Encoders(Table):
 
     def chosen(self, settings: Group) -> Any:
         name = settings.whole().encoder
+        if name.startswith(BROUGHT):
+            return pkgutil.resolve_name("caption.model.encoders.backbones:Absent")
         if self.spelling(name):
             return super().chosen(settings)
         return pkgutil.resolve_name("caption.model.encoders.pretrained:backbone_for")(name)
@@ -106,6 +109,7 @@ DECODERS = Table(
         "up-down": "updown:UpDown",
         "adaptive": "adaptive:Adaptive",
         "transformer": "transformer:Transformer",
+        "aligned": "aligned:Aligned",
     },
 )
 READOUTS = Table(
@@ -136,7 +140,7 @@ ENCODERS = Encoders("encoder", "encoders", {"small-cnn": "backbones:SmallCNN"})
 MECHANISMS = {table.kind: table for table in (DECODERS, READOUTS, SCORES, WINDOWS, ESTIMATORS)}
 TABLES = MECHANISMS | {"encoder": ENCODERS}
 # These names were free in 0.1.0, so a program may have given one to a part of its own, which then wins.
-ONCE_FREE = {"up-down", "adaptive", "transformer", "sparsemax", "entmax"}
+ONCE_FREE = {"up-down", "adaptive", "transformer", "aligned", "sparsemax", "entmax"}
 
 
 def register(name: str) -> Callable[[Class], Class]:

@@ -33,7 +33,7 @@ class EncoderSettings(parts.TimmOptions):
 class DecoderSettings(
     parts.GlimpseOptions,
     parts.MonotonicOptions,
-    parts.LuongOptions,
+    parts.AlignedOptions,
     parts.BahdanauOptions,
     parts.TransformerOptions,
 ):
@@ -76,6 +76,7 @@ class TrainingSettings(Group):
 
     epochs: int = setting(4, "passes over the training images")
     batch_size: int = setting(16, "images a step over all processes, each with all its captions", 1)
+    data_weights: str = setting("", "how often an epoch takes the images of each --data, such as 2,0.5")
     limit: int = setting(0, "take the first N images of each split; 0 takes all")
     seed: int = setting(0, "of the weights, the order and every draw", 0, 2**32 - 1)
     optimiser: str = setting("adamw", "the update rule", of=("adamw", "rmsprop"))
@@ -104,7 +105,7 @@ class TrainingSettings(Group):
     tuned: bool = setting(True, "use the tuned path; otherwise plain autograd on padded batches")
     compile: bool = setting(
         False,
-        "fuse the LSTM's gates and the concat score with torch.compile",
+        "on CUDA, replay each step as one graph; elsewhere, fuse the gates and the score with torch.compile",
         needs=("the tuned path", lambda s: s.tuned),
     )
     monitor: bool = setting(True, "write TensorBoard events and curves.png after each epoch")

@@ -29,6 +29,12 @@ class Dataset:
     splits: dict[str, tuple[Example, ...]]  # a key for each of SPLITS
     problems: tuple[str, ...] = ()  # what was left out or repaired, with file and line
     split_by: str = "data"  # or "file name", "unusual column", or "hash" where nothing states a split
+    given: Path | None = field(default=None, compare=False)  # the folder or file that was asked for
+
+    @property
+    def title(self) -> str:
+        """As its user would call it. A folder's first caption file may be that of another split."""
+        return (self.given or self.source).resolve().name
 
     @property
     def name(self) -> str:

@@ -62,7 +62,7 @@ def read_dataset(
                 Example(name, file, tuple(entry.captions), image_id, entry.other_id)
             )
     found = {split: tuple(members) for split, members in examples.items()}
-    return Dataset(listing.format, listing.path, found, tuple(listing.problems), listing.split_by)
+    return Dataset(listing.format, listing.path, found, tuple(listing.problems), listing.split_by, path)
 
 
 def summarise(dataset: Dataset) -> dict[str, Any]:

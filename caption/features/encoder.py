@@ -2,20 +2,23 @@
 
 import copy
 import hashlib
+import logging
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from caption.config.registry import ENCODERS
+from caption.config.registry import BROUGHT, ENCODERS
 from caption.config.settings import EncoderSettings
 from caption.data.transform import Transform
 from caption.errors import CaptionError
-from caption.model.devices import autocast, uses_bfloat16
+from caption.model.captions import send
+from caption.model.devices import autocast, out_of_memory, uses_bfloat16
 from caption.model.encoders.backbones import OWN, Backbone, OwnModule, SmallCNN, Statistics
 from caption.model.encoders.pretrained import HubBackbone, TimmBackbone
 
+log = logging.getLogger(__name__)
 PIXEL_VERSION = 1  # part of the cache's key: raise it when the loader or the transform gives other pixels
 HALF_MAX = torch.finfo(torch.float16).max
 
@@ -23,6 +26,7 @@ HALF_MAX = torch.finfo(torch.float16).max
 class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
+    at_once = 2**20  # images that `extract` gives the network; halved whenever memory runs out
 
     def __init__(
         self, settings: EncoderSettings, fetch: bool = True, module: nn.Module | None = None
@@ -48,6 +52,11 @@ class Encoder(nn.Module):
         self.eval().requires_grad_(False)
         self.shape = self._measure()  # R, C, D
 
+    @property
+    def absent(self) -> bool:
+        """Whether it only stands for features that a user brings."""
+        return self.settings.encoder.startswith(BROUGHT)
+
     def normalise_with(self, mean: Statistics, std: Statistics) -> None:
         self.statistics = (tuple(mean), tuple(std))
         self.register_buffer("mean", 255 * torch.tensor(mean).view(3, 1, 1), persistent=False)
@@ -55,6 +64,8 @@ class Encoder(nn.Module):
 
     def _measure(self) -> tuple[int, int, int]:
         name, size, grid = self.settings.encoder, self.settings.image_size, self.settings.grid
+        if self.absent:
+            return 0, 0, int(name.removeprefix(BROUGHT))
         try:
             found = self.backbone(torch.zeros(1, 3, size, size))
         except (RuntimeError, AssertionError, ValueError) as error:
@@ -91,14 +102,24 @@ class Encoder(nn.Module):
         """Bytes [B, 3, S, S] to annotations [B, R, C, D]."""
         features = self.backbone(((pixels - self.mean) / self.std).to(memory_format=self.layout))
         if self.settings.grid:
-            features = functional.adaptive_avg_pool2d(features, self.settings.grid)
+            features = pooled(features, self.settings.grid)
         return features.permute(0, 2, 3, 1)
 
     @torch.no_grad()
     def extract(self, pixels: Tensor) -> Tensor:
         """Annotations as the cache holds them, so that captioning and evaluation see the same."""
+        while True:
+            try:
+                return torch.cat([self._extract(part) for part in pixels.split(self.at_once)])
+            except (MemoryError, RuntimeError) as error:
+                if not out_of_memory(error) or min(self.at_once, len(pixels)) == 1:
+                    raise
+            self.at_once = min(self.at_once, len(pixels)) // 2
+            log.info(f"Memory ran out, so the encoder goes on with {self.at_once} images at a time.")
+
+    def _extract(self, pixels: Tensor) -> Tensor:
         with autocast(self.mean.device, self.settings.encoder_precision):
-            features = self(pixels.to(self.mean.device))
+            features = self(send(pixels, self.mean.device))
         return features.float().clamp(-HALF_MAX, HALF_MAX).half().contiguous()
 
     def digest(self) -> str:
@@ -128,6 +149,21 @@ class Encoder(nn.Module):
             probe = (torch.arange(3 * size * size) ** 2 % 251).byte().view(1, 3, size, size)
             digest.update(_bytes(self.extract(probe)))
         return digest.hexdigest()[:24]
+
+
+def pooled(features: Tensor, grid: int) -> Tensor:
+    """[B, D, R, C] to [B, D, grid, grid]. MPS pools adaptively only where the grid divides the map."""
+    if features.device.type != "mps":
+        return functional.adaptive_avg_pool2d(features, grid)
+    return averaged(features, grid)
+
+
+def averaged(features: Tensor, grid: int) -> Tensor:
+    """The same means as two matrix products."""
+    down, across = (
+        functional.adaptive_avg_pool1d(torch.eye(cells), grid).to(features) for cells in features.shape[2:]
+    )
+    return down.T @ features @ across
 
 
 def _bytes(tensor: Tensor) -> memoryview:

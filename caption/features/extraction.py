@@ -2,11 +2,13 @@
 
 import logging
 import os
+import random
 import re
 import threading
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from caption.base.prefetch import prefetch
 from caption.errors import warn
 from caption.features.cache import FeatureCache, digests
 from caption.features.encoder import Encoder
+from caption.model.annotations import Annotations
 
 log = logging.getLogger(__name__)
 THREADS = min(8, os.cpu_count() or 1)
@@ -79,6 +82,8 @@ class CachedFeatures:
         return self
 
     def _extract(self, batches: list[list[int]]) -> None:
+        # Runs that start together would each extract the same images at the same time.
+        batches = random.Random().sample(batches, len(batches))
         quiet = not batches or ranks.rank() > 0 or not log.isEnabledFor(logging.INFO)
         with tqdm(total=sum(map(len, batches)), desc="features", unit="image", disable=quiet or None) as bar:
             for batch, pixels in zip(
@@ -105,4 +110,11 @@ class CachedFeatures:
     inputs = annotations
 
 
-Features = LiveFeatures | CachedFeatures
+class Features(Protocol):
+    def annotations(self, indices: Sequence[int]) -> Tensor | Annotations:
+        """Of these images: regions, or a grid [B, R, C, D]."""
+        ...
+
+    def inputs(self, indices: Sequence[int]) -> Tensor | Annotations:
+        """What training reads: the same, or pixels while the encoder learns."""
+        ...

@@ -26,6 +26,7 @@ def text_vectors(
     """[words, channels], in the space that the towers share. Each word is worked out once, and cached."""
     import transformers
 
+    name = re.sub(r"^hf[-_]hub:", "", name)
     tower = transformers.AutoModel.from_pretrained(name, trust_remote_code=False).text_model.float()
     weights = hashlib.sha256(tower.head.weight.detach().numpy().tobytes()).hexdigest()[:24]
     folder = re.sub(r"[^\w.-]", "_", name)[-60:]

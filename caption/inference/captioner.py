@@ -16,13 +16,14 @@ from caption.base.maps import Box
 from caption.config.effect import name_inert, unmet
 from caption.config.keywords import Search
 from caption.config.plugins import plugin_name
-from caption.config.registry import DECODERS, added_parts, build, decoding_parts
+from caption.config.registry import DECODERS, added_parts, build, decoding_parts, used_settings
 from caption.config.settings import SearchSettings, Settings
 from caption.errors import CaptionError, warn
+from caption.features.brought.store import Store
 from caption.features.encoder import Encoder
 from caption.inference.checkpoint import write_checkpoint
 from caption.inference.description import Description
-from caption.inference.loading import Source, prepared, several
+from caption.inference.loading import Prepared, Source, brought_for, prepared, several
 from caption.inference.origin import Origin
 from caption.inference.prediction import Prediction
 from caption.model.annotations import Annotations
@@ -100,7 +101,11 @@ class Captioner(nn.Module):
     def search_settings(self, **options: Any) -> SearchSettings:
         """The model's own, with the options that are not None."""
         given = {name: value for name, value in options.items() if value is not None}
-        chosen, modes = SearchSettings.of(self.settings).updated(given), self.decoder.modes
+        own, modes = SearchSettings.of(self.settings), self.decoder.modes
+        # Groups that were asked for get a slot each, unless a beam was asked for too.
+        groups = given.get("groups")
+        wider = {"beam": groups} if isinstance(groups, int) and groups > 0 and own.beam % groups else {}
+        chosen = own.updated(wider | given)
         if chosen.top_p < 1 and not chosen.temperature:
             chosen = replace(chosen, temperature=1.0)
         reasons = unmet(chosen)
@@ -127,12 +132,16 @@ class Captioner(nn.Module):
         settings: SearchSettings,
         seed: int = 0,
         n_best: int | None = None,
+        posterior: bool = True,
     ) -> list[list[Hypothesis]]:
-        """The best captions for regions, or for grids [images, rows, columns, channels]."""
+        """The best captions for regions, or for grids [images, rows, columns, channels].
+
+        A `posterior`, where the model has one, takes a second pass.
+        """
         annotations = Annotations.of(annotations).to(self.device)
         with self._inference(seed):
             found = [own[:n_best] for own in search(self.decoder, annotations, settings)]
-            if not self.decoder.has_posterior(settings.mode):
+            if not (posterior and self.decoder.has_posterior(settings.mode)):
                 return found
             ids = [[[*one.ids, END] for one in own] for own in found]
             again = iter(follow(self.decoder, annotations, ids, settings.mode))
@@ -153,6 +162,37 @@ class Captioner(nn.Module):
         with self._inference(seed):
             return follow(self.decoder, Annotations.of(annotations).to(self.device), ids, mode)
 
+    def mode_name(self, mode: str) -> str:
+        return mode
+
+    def conditions(self) -> dict[str, Any]:
+        """What its scores must be quoted with, beside the data and the search."""
+        return {"encoder": self.settings.encoder, "seed": self.settings.seed}
+
+    def showing(self, map_layer: int | None = None, map_heads: str | None = None) -> "Captioner":
+        """The same weights, with another layer or other heads as a Transformer's map."""
+        named = {"map_layer": map_layer, "map_heads": map_heads}
+        changes = {name: value for name, value in named.items() if value is not None}
+        if not changes or "map_layer" not in used_settings(self.settings):
+            name_inert(changes, dict.fromkeys(changes, f"{self.name or 'the model'} is no Transformer"))
+            return self
+        with torch.random.fork_rng([]):
+            other = Captioner(self.settings.updated(changes), self.vocabulary, self.encoder)
+        other.decoder.load_state_dict(self.decoder.state_dict(), assign=True)
+        other.name, other.origin = self.name, self.origin
+        return other.train(self.training)
+
+    def annotate(self, batch: Sequence[Prepared]) -> Tensor | Annotations:
+        return self.encoder.extract(torch.stack([pixels for _, pixels, _ in batch]))
+
+    def _annotator(
+        self, features: str | Path | Store | None
+    ) -> Callable[[Sequence[Prepared]], Tensor | Annotations]:
+        if features is None:
+            return self.annotate
+        store = features if isinstance(features, Store) else Store(features)
+        return lambda batch: brought_for(self.encoder, store, [image for image, _, _ in batch])
+
     def text(self, found: Hypothesis) -> str:
         return join(self.vocabulary.decode(found.ids), self.vocabulary.tokeniser)
 
@@ -168,7 +208,7 @@ class Captioner(nn.Module):
             locations=None if layout.grid else layout.boxes,
             extras=found.extras,
             view=view,
-            mode=mode,
+            mode=self.mode_name(mode),
             boxes=found.boxes if found.boxes.shape[1] else None,
             cut_off=found.cut_off,
             log_prob=found.log_prob,
@@ -182,10 +222,15 @@ class Captioner(nn.Module):
         n_best: int = 1,
         seed: int = 0,
         on_error: Callable[[CaptionError], None] | None = None,
+        features: str | Path | Store | None = None,
         **options: Unpack[Search],
     ) -> list[Description]:
         """Caption paths, PIL images, arrays or tensors. The options are those of `describe_each`."""
-        return list(self.describe_each(images, n_best=n_best, seed=seed, on_error=on_error, **options))
+        return list(
+            self.describe_each(
+                images, n_best=n_best, seed=seed, on_error=on_error, features=features, **options
+            )
+        )
 
     def describe_each(
         self,
@@ -194,20 +239,21 @@ class Captioner(nn.Module):
         n_best: int = 1,
         seed: int = 0,
         on_error: Callable[[CaptionError], None] | None = None,
+        features: str | Path | Store | None = None,
         **options: Unpack[Search],
     ) -> Iterator[Description]:
         """Caption any number of images in constant memory.
 
         `options` are search settings, such as beam=3 or mode="sample". An image that cannot be read
-        raises its error, or is passed over after `on_error` has been told.
+        raises its error, or is passed over after `on_error` has been told. A model that was trained on
+        features that you brought needs `features` that hold these files' names.
         """
         settings = self.search_settings(**options)
-        if not 1 <= n_best <= settings.beam:
-            raise CaptionError(f"--n-best {n_best} must lie between 1 and the beam's width, {settings.beam}.")
+        check_n_best(n_best, settings)
         ready = prepared(self.encoder.transform, several(images), on_error)
-        size = max(1, min(16, ROWS_AT_ONCE // settings.beam))
+        size, annotate = max(1, min(16, ROWS_AT_ONCE // settings.beam)), self._annotator(features)
         while batch := list(islice(ready, size)):
-            annotations = self.encoder.extract(torch.stack([pixels for _, pixels, _ in batch]))
+            annotations = annotate(batch)
             for (image, _, view), found in zip(
                 batch, self.search(annotations, settings, seed, n_best), strict=True
             ):
@@ -215,7 +261,15 @@ class Captioner(nn.Module):
                 yield replace(best, alternatives=tuple(rest))
             seed += 1
 
-    def attend(self, image: Source, text: str, mode: str | None = None, seed: int = 0) -> Description:
+    def attend(
+        self,
+        image: Source,
+        text: str,
+        mode: str | None = None,
+        seed: int = 0,
+        *,
+        features: str | Path | Store | None = None,
+    ) -> Description:
         """The maps for a caption of your own."""
         words = tokenise(text, self.vocabulary.tokeniser)
         if not 1 <= len(words) <= MAX_WORDS:
@@ -223,8 +277,8 @@ class Captioner(nn.Module):
         if strange := [word for word in words if word not in self.vocabulary.ids]:
             warn(f"Not in the model's vocabulary, so read as unknown: {', '.join(dict.fromkeys(strange))}.")
         mode = self.search_settings(mode=mode).mode
-        source, pixels, view = next(prepared(self.encoder.transform, [image]))
-        (found,) = self.follow(self.encoder.extract(pixels[None]), [[words]], mode, seed)
+        source, _, view = ready = next(prepared(self.encoder.transform, [image]))
+        (found,) = self.follow(self._annotator(features)([ready]), [[words]], mode, seed)
         described = self.description(source, view, found, mode)
         return replace(described, words=words, text=join(words, self.vocabulary.tokeniser))
 
@@ -253,6 +307,11 @@ class Captioner(nn.Module):
             if half and name.startswith("decoder.") and tensor.is_floating_point():
                 tensors[name] = tensor.half()
         write_checkpoint(Path(path), facts, tensors)
+
+
+def check_n_best(n_best: int, settings: SearchSettings) -> None:
+    if not 1 <= n_best <= settings.beam:
+        raise CaptionError(f"--n-best {n_best} must lie between 1 and the beam's width, {settings.beam}.")
 
 
 def _keep_estimator(model: Captioner, state: dict[str, Tensor], prefix: str, *_: object) -> None:

@@ -10,15 +10,32 @@ from caption.model.hypothesis import Hypothesis
 
 
 def decode_split(
-    model: Captioner, features: Features, indices: Sequence[int], settings: SearchSettings, seed: int = 0
+    model: Captioner,
+    features: Features,
+    indices: Sequence[int],
+    settings: SearchSettings,
+    seed: int = 0,
+    posterior: bool = True,
 ) -> list[Hypothesis]:
     """The best caption of each image, in order, on every process."""
-    size = max(1, min(64, ROWS_AT_ONCE // settings.beam))
-    found = {}
+    return [own[0] for own in decode_several(model, features, indices, settings, seed, 1, posterior)]
+
+
+def decode_several(
+    model: Captioner,
+    features: Features,
+    indices: Sequence[int],
+    settings: SearchSettings,
+    seed: int,
+    n_best: int,
+    posterior: bool = True,
+) -> list[list[Hypothesis]]:
+    """Likewise, the best few. A GPU takes as long for a few rows as for thousands, so it is given more."""
+    size = max(1, min(64, ROWS_AT_ONCE // settings.beam)) * (4 if model.device.type == "cuda" else 1)
+    found: dict[int, list[Hypothesis]] = {}
     for start in range(ranks.rank() * size, len(indices), ranks.world() * size):
         annotations = features.annotations(indices[start : start + size])
-        for place, beams in enumerate(model.search(annotations, settings, seed + start, 1), start):
-            found[place] = beams[0]
+        found.update(enumerate(model.search(annotations, settings, seed + start, n_best, posterior), start))
     for part in ranks.gather(found):
         found |= part
     return [found[place] for place in range(len(indices))]

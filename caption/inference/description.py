@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from caption.base.maps import Maps
 from caption.errors import CaptionError
 from caption.render.looks import Look
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +30,16 @@ class Description(Maps):
         if isinstance(self.image, Path) and path.exists() and path.samefile(self.image):
             raise CaptionError(f"{path} is the photograph itself. Save its overlay under another name.")
         (save_gif if path.suffix.lower() == ".gif" else save_overlay)(self, path, Look.of(style, show))
+
+    def draw(
+        self, word: str | int, axes: "Axes", *, style: str | None = None, show: str | None = None
+    ) -> None:
+        """One word's map in your own Matplotlib axes. `word` is the word, or its position from 0."""
+        from caption.render.comparison import draw_word
+
+        if word not in (*self.words, *range(len(self.words))):
+            raise CaptionError(f"The caption {self.text!r} has no word {word!r}.")
+        draw_word(axes, self, self.words.index(word) if isinstance(word, str) else word, Look.of(style, show))
 
     def _repr_png_(self) -> bytes:
         from caption.render.overlay import overlay_png

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,14 @@ from torch import Tensor
 from caption.base.maps import Box
 from caption.base.prefetch import prefetch
 from caption.data.arrays import array_image
+from caption.data.dataset import Example
 from caption.data.transform import Transform
-from caption.errors import CaptionError
+from caption.errors import CaptionError, warn
+from caption.features.brought.batches import BroughtFeatures, common_width
+from caption.features.brought.store import Store
+from caption.features.encoder import Encoder
 from caption.features.extraction import THREADS
+from caption.model.annotations import Annotations
 
 Source = str | Path | Image.Image | np.ndarray | Tensor
 Prepared = tuple[Path | Image.Image, Tensor, Box]  # the image, its pixels, and the part of it that they show
@@ -56,3 +61,24 @@ def prepared(
             raise result
         else:
             on_error(result)
+
+
+def need_absent(encoder: Encoder) -> None:
+    if not encoder.absent:
+        raise CaptionError(
+            f"This model reads photographs with {encoder.settings.encoder}. Leave out --features."
+        )
+
+
+def brought_for(encoder: Encoder, store: Store, images: Sequence[Path | Image.Image]) -> Tensor | Annotations:
+    """The features in `store` that bear these files' names."""
+    need_absent(encoder)
+    paths = [image for image in images if isinstance(image, Path)]
+    if len(paths) < len(images):
+        raise CaptionError("Features are found by the image's name, so give each image as a path.")
+    found = store.match([Example(f"{path.parent.name}/{path.name}", path, (), path.name) for path in paths])
+    common_width(found.values(), encoder.shape[2])
+    features = BroughtFeatures([found[path] for path in paths], paths)
+    if not features.located:
+        warn(f"The features in {store.path} have no boxes, so their maps cannot be placed on a photograph.")
+    return features.annotations(range(len(paths)))

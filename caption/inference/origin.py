@@ -64,6 +64,14 @@ def fingerprints(examples: Sequence[Example], digests: Sequence[bytes], earlier:
     }
 
 
+def joint_origin(origins: Sequence[Origin]) -> Origin:
+    """Of an ensemble, which has seen all that any member has."""
+    fields = ("contents", "names")
+    return Origin(
+        **{name: _packed(set().union(*(_unpacked(getattr(one, name)) for one in origins))) for name in fields}
+    )
+
+
 def data_digest(splits: Iterable[Sequence[Example]], digests: Iterable[bytes]) -> str:
     text = [[(example.name, example.captions) for example in split] for split in splits]
     return hashlib.sha256(ascii(text).encode() + b"".join(digests)).hexdigest()[:24]

@@ -64,11 +64,11 @@ class Annotations:
         shape = (len(scores), *[1] * (scores.dim() - 2), -1)
         return scores.masked_fill(~self.mask[rows.image].view(shape), -torch.inf)
 
-    def blurred(self, values: Tensor, deviation: float) -> Tensor:
-        """Each of `values` [B, L, D] as a Gaussian-weighted mean of those whose boxes lie round its own."""
+    def blurred(self, values: Tensor, deviation: float, at: Tensor | slice = slice(None)) -> Tensor:
+        """Each of `values` [B, L, D], or those `at` some locations, as a Gaussian mean of those round it."""
         centres = (self.boxes[..., :2] + self.boxes[..., 2:]) / 2
         centres = centres[:1] if self.grid and self.mask is None else centres
-        nearness = (centres[:, :, None] - centres[:, None]).square().sum(-1) / (-2 * deviation**2)
+        nearness = (centres[:, at, None] - centres[:, None]).square().sum(-1) / (-2 * deviation**2)
         if self.mask is not None:
             nearness = nearness.masked_fill(~self.mask[:, None], -torch.inf)
         weights = nearness.softmax(-1)

@@ -6,20 +6,50 @@ from collections.abc import Iterator
 
 import torch
 
-from caption.errors import CaptionError
+from caption.errors import CaptionError, warn
 from caption.model.kernels.private import has_cpu_bfloat16
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    """`auto` is the first that works of CUDA, MPS and the CPU. As `auto:1` it tries that GPU."""
+    kind, colon, index = str(name).partition(":")
+    if kind != "auto":
+        if fault := _fault(name):
+            raise CaptionError(f"Cannot use --device {name}: {fault}")
+        return torch.device(name)
+    best = (
+        f"cuda{colon}{index}"
+        if torch.cuda.is_available()
+        else "mps"
+        if torch.backends.mps.is_available()
+        else "cpu"
+    )
+    if fault := _fault(best):
+        warn(f"Going on with the CPU, since {best} cannot be used: {fault}")
+    return torch.device("cpu" if fault else best)
+
+
+def _fault(name: str | torch.device) -> str:
+    """Why a device cannot run a kernel, and what to do about it; nothing if it can."""
     try:
-        device = torch.device(name)
-        torch.zeros(1, device=device)
+        torch.ones(1, device=torch.device(name)).add(1)
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0][:200]
-        raise CaptionError(f"Cannot use --device {name}: {cause}. Try auto, cpu, cuda or mps.") from error
-    return device
+        cause = str(error).splitlines()[0][:200].rstrip(".")
+        if "no kernel image" not in cause:
+            return f"{cause}. Try --device cpu, cuda, cuda:N or mps."
+        major, minor = torch.cuda.get_device_capability(name)
+        return (
+            f"torch {torch.__version__} is built for {', '.join(torch.cuda.get_arch_list())}, and not for the "
+            f"{torch.cuda.get_device_name(name)} (sm_{major}{minor}). Install a build of torch that is, from "
+            "pytorch.org: for a V100 or P100, the one for CUDA 12.6."
+        )
+    return ""
+
+
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(
+        re.search("out of memory|allocate memory|not enough memory", str(error))
+    )
 
 
 @contextlib.contextmanager
@@ -28,9 +58,7 @@ def enough_memory(sizes: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search(
-            "out of memory|allocate memory|not enough memory", str(error)
-        ):
+        if not out_of_memory(error):
             raise
         cause = str(error).partition(". ")[0].rpartition("DefaultCPUAllocator: ")[2][:120]
         raise CaptionError(f"Memory ran out{f' ({cause})' if cause else ''}. Lower {sizes}.") from error

@@ -33,7 +33,7 @@ def ban(log_probs: Tensor, history: Tensor, no_repeat: int) -> Tensor:
         repeats = (grams[:, :, :-1] == history[:, None, time - no_repeat + 1 :]).all(-1)
         log_probs.scatter_(1, torch.where(repeats, grams[:, :, -1], PAD), -torch.inf)
     for token in (PAD, START, UNKNOWN) if time else (PAD, START, UNKNOWN, END):
-        log_probs[:, token] = -torch.inf
+        log_probs[:, token].fill_(-torch.inf)
     return log_probs
 
 
@@ -101,10 +101,24 @@ def search(
 ) -> list[list[Hypothesis]]:
     """Up to `beam` captions for each image, best first; those that were cut off come last."""
     with (ops or current()).active():
-        return _search(decoder, Annotations.of(annotations), settings)
+        annotations = Annotations.of(annotations)
+        links, endings, glimpses = _search(decoder, annotations, settings)
+    return _collect(links, endings, Trail(Glimpse.join(glimpses), annotations), settings)
 
 
-def _search(decoder: Decoder, annotations: Annotations, settings: SearchSettings) -> list[list[Hypothesis]]:
+@torch.no_grad()
+def sample(decoder: Decoder, annotations: Annotations, settings: SearchSettings) -> list[list[list[int]]]:
+    """Each image's `beam` captions at a temperature: their ids alone, with the end token where it came."""
+    links, endings, _ = _search(decoder, annotations, settings)
+    lasts = (endings != -np.inf).argmax(0).tolist()
+    drawn = [ids[: last + 1] for ids, last in zip(links[:, 1].T.tolist(), lasts, strict=True)]
+    return [drawn[start : start + settings.beam] for start in range(0, len(drawn), settings.beam)]
+
+
+def _search(
+    decoder: Decoder, annotations: Annotations, settings: SearchSettings
+) -> tuple[np.ndarray, np.ndarray, list[Glimpse]]:
+    """What `_collect` takes."""
     images, width, device = len(annotations), settings.beam, annotations.values.device
     memory, state = decoder.open(annotations, settings.mode)
     on_cpu = device.type == "cpu"
@@ -114,7 +128,7 @@ def _search(decoder: Decoder, annotations: Annotations, settings: SearchSettings
 
     totals = memory.values.new_zeros(images, width)  # minus infinity in a slot that is not going on
     if not settings.temperature:
-        totals.view(images, settings.groups, -1)[:, :, 1:] = -torch.inf
+        totals.view(images, settings.groups, -1)[:, :, 1:].fill_(-torch.inf)
     room = torch.full((images, settings.groups), width // settings.groups, device=device)
     history = torch.full((images * width, 1), START, device=device)
     source = every // width  # the row of `state` that each slot continues
@@ -146,8 +160,7 @@ def _search(decoder: Decoder, annotations: Annotations, settings: SearchSettings
         endings.append(totals.masked_fill(~ended, -torch.inf).flatten())
         room = room - ended.view(images, settings.groups, -1).sum(2)
         totals = totals.masked_fill(ended, -torch.inf)
-    trail = Trail(Glimpse.join(glimpses), annotations)
-    return _collect(torch.stack(links).cpu().numpy(), torch.stack(endings).cpu().numpy(), trail, settings)
+    return torch.stack(links).cpu().numpy(), torch.stack(endings).cpu().numpy(), glimpses
 
 
 def _collect(

@@ -11,6 +11,8 @@ from caption.errors import CaptionError, warn
 from caption.render.looks import USUAL, Look
 from caption.render.paints import MARK, PATH, paint
 
+NOWHERE = (-4.0, -4.0, -3.0, -3.0)  # the box of a word that chose the sentinel: outside the picture
+FRAMED = 3  # regions at most that are outlined for a word
 FULL = 12  # a weight this many times the uniform one gets all the light
 
 
@@ -48,6 +50,7 @@ def note(maps: Maps, look: Look = USUAL) -> str:
     kind = "glimpses" if maps.boxes is not None else "hard attention" if maps.hard else "attention"
     which = "posterior (given the word)" if shows_posterior(maps, look) else "prior (before the word)"
     ending = "; cut off at the length limit" if maps.cut_off else ""
+    ending += "" if maps.sentinel is None else "; % is the sentinel's share"
     return f"{which}; {kind} decoded by {maps.mode}{ending}"
 
 
@@ -61,7 +64,12 @@ def lights(maps: Maps, look: Look = USUAL) -> np.ndarray:
         np.nan_to_num(np.asarray(shown, np.float32), nan=0, posinf=0).clip(min=0).reshape(len(maps.words), -1)
     )
     locations = weights.shape[1]
-    times = locations * weights / np.maximum(weights.sum(1, keepdims=True), 1e-30)
+    # What a sentinel took is not shared out again, so a word that hardly looked stays dark.
+    times = (
+        locations
+        * weights
+        / (np.maximum(weights.sum(1, keepdims=True), 1e-30) if maps.sentinel is None else 1)
+    )
     return (np.log(np.maximum(times, 1)) / math.log(max(2, min(FULL, locations)))).clip(max=1)
 
 
@@ -72,7 +80,18 @@ def word_boxes(maps: Maps, look: Look = USUAL) -> np.ndarray | None:
         return boxes.clip(-4, 5)
     if not maps.hard or look.show:
         return None
-    return maps.layout.boxes[maps.used.reshape(len(maps.words), -1).argmax(axis=1), None]
+    used = maps.used.reshape(len(maps.words), -1)
+    chosen = maps.layout.boxes[used.argmax(axis=1), None]
+    return chosen if maps.sentinel is None else np.where(used.any(axis=1)[:, None, None], chosen, NOWHERE)
+
+
+def sentinel_shares(maps: Maps, look: Look = USUAL) -> list[str]:
+    """For each word, how much of the map that is drawn went to the sentinel; nothing where there is none."""
+    if maps.sentinel is None:
+        return [""] * len(maps.words)
+    shown = maps.posterior if shows_posterior(maps, look) else None
+    shares = maps.sentinel if shown is None else 1 - shown.reshape(len(shown), -1).sum(1)
+    return [f"{share:z.0%}" for share in shares]
 
 
 def frames(maps: Maps, photo: Image.Image, look: Look = USUAL) -> list[Image.Image]:
@@ -100,6 +119,14 @@ def frames(maps: Maps, photo: Image.Image, look: Look = USUAL) -> list[Image.Ima
             for scale, box in enumerate(boxes[word]):
                 width = max(1, line // 2) if scale else line
                 draw.rectangle(_inside(_pixels(box, view)), outline=MARK, width=width)
+    if boxes is None and not layout.grid:
+        for frame, own in zip(result, lights(maps, look), strict=True):
+            for region in np.argsort(-own, kind="stable")[:FRAMED]:
+                if own[region] >= own.max() / 2 > 0:
+                    edges = _inside(_pixels(layout.boxes[region], view))
+                    ImageDraw.Draw(frame).rectangle(
+                        edges, outline=MARK, width=line if own[region] == own.max() else max(1, line // 2)
+                    )
     return result
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, features
 
 from caption.base.maps import Maps
-from caption.render.frames import check, lights, note, photograph, word_boxes
+from caption.render.frames import check, lights, note, photograph, sentinel_shares, word_boxes
 from caption.render.looks import USUAL, Look
 from caption.render.records import Entry, GalleryItem
 
@@ -84,6 +84,8 @@ def _entry_record(entry: Entry, look: Look) -> dict[str, Any]:
     }
     if not maps.words:
         return record
+    if maps.sentinel is not None:
+        record["shares"] = sentinel_shares(maps, look)
     boxes = word_boxes(maps, look)
     if boxes is not None:
         return record | {"boxes": boxes.round(4).tolist(), "path": maps.boxes is not None}

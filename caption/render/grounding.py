@@ -100,7 +100,7 @@ def report_tables(report: Report) -> Iterator[Table]:
             "Differences in attention",
             ["Pair", *map(labels.__getitem__, names)],
             rows,
-            "On things, in a paired test on the same images.",
+            "On things. These are tested as the scores are, and corrected for all the tests of attention.",
         )
 
 

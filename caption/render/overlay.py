@@ -7,23 +7,21 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
 from PIL import Image
 
 from caption.base.maps import Maps
 from caption.render.figures import figure_bytes, save_figure
-from caption.render.fonts import family, fonts_for, width_in_letters
-from caption.render.frames import FULL, frames, note, photograph, word_boxes
+from caption.render.fonts import fonts_for, width_in_letters
+from caption.render.frames import FULL, frames, note, photograph, sentinel_shares, word_boxes
+from caption.render.lettering import LETTER, QUIET, colour_bar, shorten, wrap, write
 from caption.render.looks import USUAL, Look
-from caption.render.paints import paint
 
 DPI = 130
 PANEL = 2.2  # a panel's longer side
 WIDEST = 22.0  # panels shrink so that a row is no wider
 MARGIN, GAP, LABEL, LINE = 0.15, 0.08, 0.3, 0.26
-LETTER = 0.62 / 72  # a letter's width, per point of font size
-QUIET, SCALE = "#5b6470", 1.3  # the colour of small print, and the length of the colour scale
-TITLE_SIZE, TITLE_LINES = 13, 4
+SCALE = 1.3  # the length of the colour scale
+TITLE_SIZE = 13
 
 
 def overlay_figure(maps: Maps, look: Look = USUAL) -> Figure:
@@ -40,7 +38,7 @@ def overlay_figure(maps: Maps, look: Look = USUAL) -> Figure:
     cell_wide, cell_high = max(wide, side / 2) + GAP, high + LABEL * shrink + GAP
     width = max(columns * cell_wide - GAP, 4.5) + 2 * MARGIN
     title, font = fonts_for(maps.text if maps.words else "(empty caption)")
-    lines = _wrap(title, int((width - 2 * MARGIN) / (LETTER * TITLE_SIZE)))
+    lines = wrap(title, int((width - 2 * MARGIN) / (LETTER * TITLE_SIZE)))
     top = MARGIN + LINE * (len(lines) + 1) - GAP
     scaled = maps.words and look.style != "outline" and word_boxes(maps, look) is None
     height = top + rows * cell_high + MARGIN - GAP + LINE * bool(scaled)
@@ -50,11 +48,13 @@ def overlay_figure(maps: Maps, look: Look = USUAL) -> Figure:
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_axis_off()
     for index, line in enumerate(lines):
-        _write(axes, MARGIN, MARGIN + LINE * (index + 0.6), line, font, TITLE_SIZE)
-    remark, font = fonts_for(f"{_shorten(maps.model, 30)}: " * bool(maps.model) + note(maps, look))
+        write(axes, MARGIN, MARGIN + LINE * (index + 0.6), line, font, TITLE_SIZE)
+    remark, font = fonts_for(f"{shorten(maps.model, 30)}: " * bool(maps.model) + note(maps, look))
     size = min(9.0, (width - 2 * MARGIN) / (0.85 * LETTER * width_in_letters(remark)))
-    _write(axes, MARGIN, MARGIN + LINE * (len(lines) + 0.45), remark, font, size, QUIET)
-    for index, (panel, word) in enumerate(zip(panels, ["", *maps.words], strict=True)):
+    write(axes, MARGIN, MARGIN + LINE * (len(lines) + 0.45), remark, font, size, QUIET)
+    for index, (panel, word, share) in enumerate(
+        zip(panels, ["", *maps.words], ["", *sentinel_shares(maps, look)], strict=True)
+    ):
         x = MARGIN + index % columns * cell_wide
         y = top + index // columns * cell_high + LABEL * shrink
         axes.imshow(
@@ -62,9 +62,11 @@ def overlay_figure(maps: Maps, look: Look = USUAL) -> Figure:
         )
         if word:
             label, font = fonts_for(word)
-            room = (cell_wide - GAP) / LETTER
+            room = (cell_wide - GAP - 0.4 * shrink * bool(share)) / LETTER
             size = max(5.0, min(12 * shrink, room / max(1, width_in_letters(label))))
-            _write(axes, x, y - 0.07 * shrink, _shorten(label, round(room / size)), font, size)
+            write(axes, x, y - 0.07 * shrink, shorten(label, round(room / size)), font, size)
+        if share:
+            write(axes, x + wide, y - 0.07 * shrink, *fonts_for(share), 10 * shrink, QUIET, "right")
     if scaled:
         _scale(axes, MARGIN, height - MARGIN, look, min(FULL, maps.attention[0].size))
     axes.set(xlim=(0, width), ylim=(height, 0), aspect="auto")
@@ -85,10 +87,8 @@ def overlay_image(maps: Maps, look: Look = USUAL) -> Image.Image:
 
 
 def _scale(axes: Axes, x: float, y: float, look: Look, full: int) -> None:
-    ramp = np.arange(256, dtype=np.uint8)[None]
-    bar = paint(look.style).on(Image.new("RGB", (256, 1), "grey"), ramp, 1)
-    axes.imshow(np.asarray(bar), extent=(x, x + SCALE, y, y - 0.09), interpolation="bilinear")
-    _write(
+    colour_bar(axes, (x, x + SCALE, y, y - 0.09), look)
+    write(
         axes,
         x + SCALE + GAP,
         y,
@@ -96,32 +96,3 @@ def _scale(axes: Axes, x: float, y: float, look: Look, full: int) -> None:
         8,
         QUIET,
     )
-
-
-def _write(
-    axes: Axes, x: float, y: float, text: str, fonts: list[Path], size: float, colour: str = "#111"
-) -> None:
-    properties = FontProperties(family=[*map(family, fonts), "sans-serif"], size=size)
-    axes.text(x, y, text, fontproperties=properties, color=colour, parse_math=False, usetex=False)
-
-
-def _fitting(text: str, letters: int) -> str:
-    """The longest start of `text` that is at most `letters` wide."""
-    start = text[:letters]
-    while width_in_letters(start) > letters:
-        start = start[:-1]
-    return start
-
-
-def _shorten(text: str, letters: int) -> str:
-    return text if width_in_letters(text) <= letters else _fitting(text, letters - 1) + "…"
-
-
-def _wrap(text: str, letters: int) -> list[str]:
-    lines: list[str] = []
-    while width_in_letters(text) > letters and len(lines) < TITLE_LINES - 1:
-        line = _fitting(text, letters)
-        line = line.rpartition(" ")[0] or line
-        lines.append(line)
-        text = text[len(line) :].lstrip()
-    return [*lines, _shorten(text, letters)]

@@ -43,12 +43,13 @@ class Group:
 
 @dataclass(frozen=True)
 class Difference:
-    """Group `a` minus group `b`, each given by name."""
+    """Group `a` minus group `b`, each given by name. Each p is corrected for the report's other tests."""
 
     a: str
     b: str
     metrics: Mapping[str, tuple[float, float, float, float]]  # difference, low, high, p
     attention: Mapping[str, tuple[float, float, float, float]] = field(default_factory=dict)  # the same
+    runs: tuple[int, int] | None = None  # of each; the tests cover seeds as far as there are several
 
 
 @dataclass(frozen=True)
@@ -74,3 +75,4 @@ class Report:
     differences: Sequence[Difference] = ()
     settings: Mapping[str, Sequence[object]] = field(default_factory=dict)  # those that differ, per group
     gallery: Sequence[GalleryItem] = ()
+    columns: Sequence[str] = ()  # of the tables to paste; by default, all that was measured

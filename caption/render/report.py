@@ -6,18 +6,18 @@ from pathlib import Path
 
 from caption.base import atomic
 from caption.errors import CaptionError
-from caption.render import curves, grounding, summary, tables
+from caption.render import curves, grounding, summary
 from caption.render.document import html_path, write_document
 from caption.render.figures import figure_bytes
 from caption.render.gallery import gallery_lines
 from caption.render.looks import USUAL, Look
+from caption.render.pasting import TABLES as TABLES
+from caption.render.pasting import table_files, table_texts
 from caption.render.records import SIGNIFICANCE, Group, Report
-
-TABLES = (".md", ".tex", ".csv")
 
 
 def save_report(report: Report, path: Path | str, look: Look = USUAL) -> list[Path]:
-    """Write the page, and beside it the table as .md, .tex and .csv. Returns the four paths."""
+    """Write the page, and beside it the tables as .md, .tex and .csv. Returns the page's path and the scores' three."""
     path = html_path(path)
     _check(report)
     write_document(
@@ -33,16 +33,11 @@ def save_report(report: Report, path: Path | str, look: Look = USUAL) -> list[Pa
         charts=_charts(report.groups),
         lines=gallery_lines(report.gallery, look),
     )
-    reading = summary.reading_table(report)
-    forms = (
-        tables.markdown_table(*reading),
-        tables.latex_table(*reading),
-        tables.csv_table(*summary.data_table(report)),
-    )
-    texts = dict(zip(map(path.with_suffix, TABLES), forms, strict=True))
+    files = (file for file, _ in table_files(path, bool(report.differences)))
+    texts = dict(zip(files, table_texts(report), strict=True))
     for file, text in texts.items():
         atomic.write_text(file, text)
-    return [path, *texts]
+    return [path, *texts][:4]
 
 
 def _check(report: Report) -> None:

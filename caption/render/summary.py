@@ -31,11 +31,25 @@ _NAMED_THINGS = {
 }
 
 
+# What a verdict speaks of, and whether more is better.
+_HEADLINE = {
+    "things_peak": ("the prior's pointing", 1),
+    "things_posterior_peak": ("the posterior's pointing", 1),
+    "chair_s": ("CHAIR-s", -1),
+}
+LEADING = ("bleu4", "cider")  # on the page, where a phone shows only the first columns
+
+
+def page_labels(groups: Sequence[Group]) -> dict[str, str]:
+    labels = metric_labels(groups)
+    return {key: labels[key] for key in LEADING if key in labels} | labels
+
+
 def metric_labels(groups: Sequence[Group]) -> dict[str, str]:
     """The metrics that any group has, the usual ones first."""
     present = {key: key for group in groups for key in group.metrics}
     labels = {key: label for key, label in METRICS.items() if key in present}
-    return labels | {key: key for key in present if key not in labels}
+    return labels | {key: "METEOR" if key == "meteor" else key for key in present if key not in labels}
 
 
 def number(value: float | None, pattern: str = ".1f") -> str:
@@ -70,7 +84,7 @@ def winner(difference: Difference, metric: str) -> str | None:
 
 
 def verdict(difference: Difference) -> str:
-    """Which of a pair's differences are significant, in a sentence or two."""
+    """Which of a pair's differences are significant, and what the tests leave out."""
     ahead: dict[str | None, list[str]] = {difference.a: [], difference.b: [], None: []}
     for metric in difference.metrics:
         ahead[winner(difference, metric)].append(METRICS.get(metric, metric))
@@ -81,8 +95,38 @@ def verdict(difference: Difference) -> str:
         if ahead[name]
     ]
     if not sentences:
-        return f"No significant difference between {difference.a} and {difference.b} on any metric."
-    return " ".join(sentences + [f"No significant difference on {_listed(level, 'or')}."] * bool(level))
+        sentences = [f"No significant difference between {difference.a} and {difference.b} on any metric."]
+    elif level:
+        sentences.append(f"No significant difference on {_listed(level, 'or')}.")
+    return " ".join([*sentences, *_attention_verdict(difference), *_caveat(difference)])
+
+
+def _attention_verdict(difference: Difference) -> list[str]:
+    sentences, level = [], []
+    for name, (label, better) in _HEADLINE.items():
+        if name in difference.attention:
+            value, _, _, p = difference.attention[name]
+            if p < SIGNIFICANCE:
+                leader = difference.a if value * better > 0 else difference.b
+                sentences.append(
+                    f"{leader} is significantly better in {label}, by {100 * abs(value):.1f} points."
+                )
+            else:
+                level.append(label)
+    return sentences + [f"No significant difference in {_listed(level, 'or')}."] * bool(level)
+
+
+def _caveat(difference: Difference) -> list[str]:
+    alone = [
+        name
+        for name, runs in zip((difference.a, difference.b), difference.runs or (), strict=False)
+        if runs == 1
+    ]
+    if len(alone) == 2:
+        return [
+            "With one seed each, this covers the choice of images but not luck in training: other seeds may differ."
+        ]
+    return [f"{name} has one seed, and is taken to vary by seed as much as the other." for name in alone]
 
 
 def attention_columns(groups: Sequence[Group]) -> dict[str, str]:
@@ -104,7 +148,13 @@ def reading_table(report: Report) -> Table:
     attention |= {
         k: v for k, v in _NAMED_THINGS.items() if any(k in group.intervals for group in report.groups)
     }
-    header = ["Model", "Encoder", "Decoding", "Runs", *(f"{label} (95% CI)" for label in labels.values())]
+    header = [
+        "Model",
+        "Encoder",
+        "Decoding",
+        "Runs",
+        *(label + " (95% CI)" * (key != "meteor") for key, label in labels.items()),
+    ]
     rows: list[list[object]] = []
     for group in report.groups:
         scores = [_score(group, metric) for metric in labels]
@@ -153,7 +203,7 @@ def _score(group: Group, metric: str) -> str:
         return "–"
     value, low, high = (number(part) for part in group.metrics[metric])
     across = spread(group, metric)
-    return f"{value}{'' if across is None else f' ± {number(across)}'} ({low} to {high})"
+    return f"{value}{'' if across is None else f' ± {number(across)}'}" + f" ({low} to {high})" * (low != "–")
 
 
 def _listed(names: Sequence[str], conjunction: str) -> str:

@@ -92,7 +92,10 @@ def _text(cell: object) -> str:
 def _numeric_columns(columns: int, rows: Sequence[Row]) -> list[bool]:
     """Whether each column's cells begin with a number, as "21.5 (20.1 to 22.8)" does."""
     firsts = [[re.split("[ %]", _text(row[i]))[0] for row in rows if _text(row[i])] for i in range(columns)]
-    return [bool(column) and all(_NUMBER.fullmatch(first) for first in column) for column in firsts]
+    return [
+        bool(column) and all(_NUMBER.fullmatch(first.removeprefix("+")) for first in column)
+        for column in firsts
+    ]
 
 
 def _markdown(cell: object) -> str:
@@ -101,6 +104,7 @@ def _markdown(cell: object) -> str:
 
 def _latex(cell: object) -> str:
     text = _CONTROL.sub(" ", _BREAK.sub(" ", _text(cell))).translate(_LATEX)
+    text = re.sub(r"^-(?=[0-9]+\.[0-9])", "$-$", text)  # a minus, not a hyphen
     return re.sub(r"-(?=-)", "-{}", text)  # TeX joins hyphens into a dash
 
 

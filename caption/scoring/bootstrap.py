@@ -1,4 +1,4 @@
-"""95% intervals and paired tests, by drawing the scored images again with replacement.
+"""95% intervals and paired tests, by drawing the scored images again with replacement, and across seeds.
 
 A group is one or more runs on the same images, in the same order, that differ only in their seed. Its score
 is the mean of theirs.
@@ -7,6 +7,7 @@ is the mean of theirs.
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy import special
 
 from caption.errors import CaptionError
 from caption.scoring.metrics import ImageStatistics
@@ -17,12 +18,13 @@ _BLOCK = 1 << 21  # draws held at once
 _TIE = 1e-9  # points; a smaller difference is rounding
 
 Group = Sequence[ImageStatistics]
+Tests = dict[str, tuple[float, float, float, float]]  # by measure: difference, low, high, p
 
 
 def intervals(group: Group, samples: int = SAMPLES, seed: int = 0) -> dict[str, tuple[float, float, float]]:
     """Each metric's (value, low, high)."""
     (scores,) = _resampled([group], samples, seed)
-    return {name: interval(row) for name, row in zip(METRICS, scores, strict=True)}
+    return {name: interval(row) for name, row in zip(METRICS, scores.mean(0), strict=True)}
 
 
 def paired_test(
@@ -30,10 +32,50 @@ def paired_test(
 ) -> dict[str, tuple[float, float, float, float]]:
     """Each metric's (difference, low, high, p) for A minus B, with a two-sided p. Both get the same draws."""
     a, b = _resampled([group_a, group_b], samples, seed)
-    differences = np.where(np.abs(a - b) < _TIE, 0.0, a - b)
-    result = {}
-    for name, row in zip(METRICS, differences, strict=True):
-        result[name] = (*interval(row), p_value(row) if len(group_a[0]) > 1 else 1.0)
+    tests = {name: contrast(a[:, row], b[:, row]) for row, name in enumerate(METRICS)}
+    return tests if len(group_a[0]) > 1 else {name: (*test[:3], 1.0) for name, test in tests.items()}
+
+
+def contrast(a: np.ndarray, b: np.ndarray | None = None) -> tuple[float, float, float, float]:
+    """(difference, low, high, p) of the mean of the runs `a` less that of `b`, or less zero.
+
+    Each is [runs, 1 + samples]. With one run a side, the samples of images are all there is to go by. With more,
+    this is Welch's t-test over seeds, with the variance that images add to all runs alike put on top. A side of
+    one run is taken to vary by seed as the other does.
+    """
+    sides = [a] if b is None else [a, b]
+    defined = ~np.isnan(np.concatenate(sides)).any(0)  # a sample may hold no word of some kind
+    sides = [side[:, defined] for side in sides]
+    row = sides[0].mean(0) - (0 if b is None else sides[1].mean(0))
+    row = np.where(np.abs(row) < _TIE, 0.0, row)
+    several = [side for side in sides if len(side) > 1]
+    if not several or not row.any():
+        return *interval(row), p_value(row)
+    like = [(side if len(side) > 1 else several[0], len(side)) for side in sides]
+    seeds = [side[:, 0].var(ddof=1) / runs for side, runs in like]
+    # Runs differ image by image, and that part of the images' variance is in the seeds' already.
+    shared = sum((side - side.mean(0))[:, 1:].var(1).sum() / (len(side) - 1) / runs for side, runs in like)
+    images = row[1:].var()
+    variance = max(images, sum(seeds) + max(0.0, images - shared), _TIE**2)
+    uncertain = sum(part**2 / (len(side) - 1) for part, (side, _) in zip(seeds, like, strict=True))
+    freedom = min(variance**2 / max(uncertain, 1e-300), sum(len(side) - 1 for side in sides))
+    value, reach = float(row[0]), float(special.stdtrit(freedom, 0.975) * variance**0.5)
+    return value, value - reach, value + reach, float(2 * special.stdtr(freedom, -abs(value) / variance**0.5))
+
+
+def corrected(tests: Sequence[Tests], primary: str) -> list[Tests]:
+    """The tests of several pairs, with Holm's correction over them all. `primary` gets half of the level."""
+    others = max(1, sum(name != primary for own in tests for name in own))
+    weights = {
+        (pair, name): others / len(tests) if name == primary else 1.0
+        for pair, own in enumerate(tests)
+        for name in own
+    }
+    result, left, worst = [dict(own) for own in tests], sum(weights.values()), 0.0
+    for pair, name in sorted(weights, key=lambda key: tests[key[0]][key[1]][3] / weights[key]):
+        *figures, p = tests[pair][name]
+        worst = max(worst, min(1.0, p * max(1.0, left / weights[pair, name])))
+        result[pair][name], left = (*figures, worst), left - weights[pair, name]  # type: ignore[assignment]
     return result
 
 
@@ -59,8 +101,8 @@ def interval(row: np.ndarray) -> tuple[float, float, float]:
     return float(row[0]), float(low), float(high)
 
 
-def _resampled(groups: list[Group], samples: int, seed: int) -> np.ndarray:
-    """[groups, metrics, 1 + samples]: the score on the images as they are, then on each sample."""
+def _resampled(groups: list[Group], samples: int, seed: int) -> list[np.ndarray]:
+    """For each group [runs, metrics, 1 + samples]: the score on the images as they are, then on each sample."""
     if not all(groups):
         raise CaptionError("A group has no runs. Give each group the statistics of at least one.")
     if samples < 1:
@@ -71,9 +113,9 @@ def _resampled(groups: list[Group], samples: int, seed: int) -> np.ndarray:
             f"The runs were scored on {' and '.join(map(str, sizes))} images. Score all on the same images."
         )
     blocks = [[_scores(group, counts) for group in groups] for counts in draws(sizes[0], samples, seed)]
-    return np.concatenate(blocks, axis=2)
+    return [np.concatenate(own, axis=2) for own in zip(*blocks, strict=True)]
 
 
 def _scores(group: Group, counts: np.ndarray) -> np.ndarray:
     runs = [run.weighted(counts) for run in group]
-    return np.mean([[run[name] for name in METRICS] for run in runs], axis=0)
+    return np.array([[run[name] for name in METRICS] for run in runs])

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from caption.scoring.bootstrap import SAMPLES, draws, interval, p_value
+from caption.scoring.bootstrap import SAMPLES, contrast, draws, interval
 
 
 class Tallies:
@@ -35,21 +35,22 @@ class Resampled:
 
     def __init__(self, group: Sequence[Tallies], samples: int = SAMPLES, seed: int = 0) -> None:
         names = [name for name in group[0].table if all(name in run.table for run in group)] if group else []
-        self.rows: dict[str, np.ndarray] = {}
+        self.rows: dict[str, np.ndarray] = {}  # each [runs, 1 + samples]
         if names:
             tables = np.array([[run.table[name] for name in names] for run in group])
             totals = np.concatenate([tables @ one.T for one in draws(group[0].images, samples, seed)], -1)
             with np.errstate(invalid="ignore"):  # a sample may hold no word of some kind
-                self.rows = dict(zip(names, (totals[:, :, 0] / totals[:, :, 1]).mean(0), strict=True))
+                self.rows = dict(zip(names, (totals[:, :, 0] / totals[:, :, 1]).swapaxes(0, 1), strict=True))
 
     def intervals(self) -> dict[str, tuple[float, float, float]]:
         """Each measure's (value, low, high)."""
-        return {name: interval(_defined(row)) for name, row in self.rows.items()}
+        return {name: interval(_defined(row.mean(0))) for name, row in self.rows.items()}
 
     def test(self, name: str, other: "Resampled", other_name: str) -> tuple[float, float, float, float]:
         """(difference, low, high, p) of one measure here less one of `other`'s."""
-        row = _defined(self.rows[name] - other.rows[other_name])
-        return *interval(row), p_value(row) if np.ptp(row) else 1.0
+        a, b = self.rows[name], other.rows[other_name]
+        *figures, p = contrast(a - b) if other is self else contrast(a, b)  # a run and its control are a pair
+        return *figures, p if figures[1] < figures[2] else 1.0  # type: ignore[return-value]
 
 
 def _defined(row: np.ndarray) -> np.ndarray:

@@ -1,53 +1,43 @@
 """`caption compare`."""
 
 import logging
-import re
+import math
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from itertools import chain, combinations
-from os.path import commonprefix
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 
 from caption.config.effect import inert
 from caption.config.keywords import ReadingAndSearch
 from caption.config.settings import SearchSettings
-from caption.errors import CaptionError
+from caption.data.dataset import Example
+from caption.errors import CaptionError, warn
+from caption.features.brought.store import Store
 from caption.inference.captioner import Captioner
-from caption.inference.saved import BEST, find_model, load, model_name
+from caption.inference.saved import BEST, find_model, load
 from caption.render.document import html_path
 from caption.render.looks import Look
+from caption.render.pasting import chosen_columns, table_files
 from caption.render.records import METRICS, Difference, Entry, GalleryItem, Group, Report
-from caption.render.report import TABLES, save_report
-from caption.scoring.bootstrap import intervals, paired_test
+from caption.render.report import save_report
+from caption.scoring.bootstrap import corrected, intervals, paired_test
 from caption.scoring.grounding import control_tests, group_tests
-from caption.scoring.metrics import ImageStatistics, image_statistics
+from caption.scoring.metrics import image_statistics
 from caption.scoring.tallies import Resampled
 from caption.tasks.evaluate import Evaluation, evaluate
+from caption.tasks.groups import Member, grouped, run_name
 from caption.tasks.inputs import Data, dataset_files, open_data, take_reading
 from caption.tasks.outputs import guard
-from caption.training.run import History, Run
+from caption.training.run import Run
 
 log = logging.getLogger(__name__)
 GALLERY = 1000  # images at most; the scores cover the whole split
 NO_EFFECT = ("monitor", "checkpoint_minutes")  # settings that leave a model as it is
-
-
-@dataclass(frozen=True)
-class Member:
-    """One model's results, without the model."""
-
-    name: str
-    settings: dict[str, Any]
-    recipe: object  # its vocabulary, data, start and release
-    evaluation: Evaluation
-    statistics: ImageStatistics
-    history: History
-    entries: list[Entry]
 
 
 def compare(
@@ -56,6 +46,13 @@ def compare(
     out: str | Path,
     *,
     images: str | Path | None = None,
+    features: str | Path | None = None,
+    labels: Sequence[str] | None = None,
+    modes: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    meteor: bool | None = None,
+    map_layer: int | None = None,
+    map_heads: str | None = None,
     split: str | None = None,
     limit: int | None = None,
     regions: str = "box",
@@ -69,22 +66,41 @@ def compare(
     cache: str | Path | None = None,
     **options: Unpack[ReadingAndSearch],
 ) -> Report:
-    """Evaluate the models on one split, as `evaluate` does, and write the report with its tables."""
-    look, page = Look.of(style, show), html_path(out)
+    """Evaluate the models on one split, as `evaluate` does, and write the report with its tables.
+
+    `modes` has a decoding mode for each model, and `labels` a name for each model or each group of seeds.
+    METEOR is scored if `meteor` says so, or `columns` holds it.
+    """
+    look, page, chosen = Look.of(style, show), html_path(out), chosen_columns(columns)
     if not models:
         raise CaptionError("Give at least one model to compare.")
+    if modes and (len(modes) != len(models) or options.get("mode")):
+        raise CaptionError(f"Give --modes for each of the {len(models)} models, or one --mode for them all.")
+    if labels and len(labels) > len(models):
+        raise CaptionError(f"There are {len(labels)} --labels for {len(models)} models.")
     files = [find_model(model) for model in models]
-    dataset = open_data(data, images, **take_reading(options))
-    tables = [(page.with_suffix(suffix), suffix) for suffix in TABLES]
-    guard([(page, "page"), *tables], chain(files, dataset_files(dataset)))
+    dataset = open_data(data, images, photographs_optional=features is not None, **take_reading(options))
+    guard([(page, "page"), *table_files(page, len(models) > 1)], chain(files, dataset_files(dataset)))
     measure = partial(
         evaluate, data=dataset, split=split, limit=limit, regions=regions, deletion=deletion, output=output,
-        skip_bad_images=skip_bad_images, search_seed=search_seed, device=device, cache=cache, meteor=False, **options,
+        skip_bad_images=skip_bad_images, search_seed=search_seed, device=device, cache=cache,
+        meteor="meteor" in chosen if meteor is None else meteor, **options,
     )  # fmt: skip
-    members = [_member(file, device, measure) for file in files]
+    store, members, reads = None if features is None else Store(features), [], []
+    for file, mode in zip(files, modes or [options.get("mode")] * len(files), strict=True):
+        log.info(f"Evaluating {run_name(file)}")
+        model = load(file, device).showing(map_layer, map_heads)
+        reads.append(model.encoder.absent)
+        members.append(_member(file, model, measure(model, mode=mode, features=store if reads[-1] else None)))
+    if store and not any(reads):
+        warn("No effect from --features: every model reads photographs.")
+    if len({tuple(one.name for one in member.evaluation.examples) for member in members}) > 1:
+        raise CaptionError(
+            "These models could not all read the same images, so their scores cannot be compared."
+        )
     if len({member.evaluation.conditions["tokeniser"] for member in members}) > 1:
         raise CaptionError("These models use different tokenisers, so their scores cannot be compared.")
-    groups = _grouped(members)
+    groups = grouped(members, labels)
     samples = {name: [member.statistics for member in own] for name, own in groups.items()}
     judged = {
         name: Resampled(
@@ -92,17 +108,20 @@ def compare(
         )
         for name, own in groups.items()
     }
+    pairs = list(combinations(groups, 2))
+    scores = corrected([paired_test(samples[a], samples[b]) for a, b in pairs], "cider")
+    attention = corrected([group_tests(judged[a], judged[b]) for a, b in pairs], "things_peak")
     firsts = [own[0] for own in groups.values()]
     first = firsts[0].evaluation
     beams = sorted({member.evaluation.conditions["beam"] for member in members})
     report = Report(
         title=" / ".join(groups) if len(groups) < 4 else f"{len(groups)} captioners compared",
-        conditions=f"{dataset.source.name}, {first.conditions['split']} split, {len(first.examples):,} images, "
+        conditions=f"{dataset.title}, {first.conditions['split']} split, {len(first.examples):,} images, "
         f"beam {' and '.join(map(str, beams))}",
         groups=[_group(name, own, judged[name]) for name, own in groups.items()],
         differences=[
-            Difference(a, b, paired_test(samples[a], samples[b]), group_tests(judged[a], judged[b]))
-            for a, b in combinations(groups, 2)
+            Difference(a, b, own, maps, (len(groups[a]), len(groups[b])))
+            for (a, b), own, maps in zip(pairs, scores, attention, strict=True)
         ],
         settings={
             name: [member.settings.get(name) for member in firsts]
@@ -111,30 +130,34 @@ def compare(
         },
         gallery=[
             GalleryItem(example.name, example.captions, [member.entries[index] for member in firsts])
-            for index, example in enumerate(first.examples[:GALLERY])
+            for index, example in enumerate(_shown(first))
         ],
+        columns=chosen,
     )
     save_report(report, out, look)
     return report
 
 
-def _member(file: Path, device: str | torch.device, measure: Callable[[Captioner], Evaluation]) -> Member:
-    log.info(f"Evaluating {model_name(file)}")
-    model = load(file, device)
-    result = measure(model)
+def _shown(result: Evaluation) -> list[Example]:
+    """The gallery's images. A model that reads --features needs no photographs."""
+    return [example for example in result.examples[:GALLERY] if example.path.is_file()]
+
+
+def _member(file: Path, model: Captioner, result: Evaluation) -> Member:
     references = [example.captions for example in result.examples]
     per_image = image_statistics(result.texts, references, model.vocabulary.tokeniser)
-    entries = []
+    entries, shown = [], set(map(id, _shown(result)))
     for example, found, cider in zip(result.examples[:GALLERY], result.found, per_image.cider, strict=False):
-        view = model.encoder.transform.view_of(example.path)
-        entries.append(
-            Entry(model.description(example.path, view, found, result.conditions["mode"]), float(cider))
-        )
+        if id(example) in shown:
+            view = model.encoder.transform.view_of(example.path)
+            entries.append(
+                Entry(model.description(example.path, view, found, result.conditions["mode"]), float(cider))
+            )
     settings = model.settings.updated({key: result.conditions[key] for key in SearchSettings.names()})
     idle = {"seed", *NO_EFFECT, *inert(settings)}
     origin, in_run = model.origin, file.name == BEST
     return Member(
-        model.name,
+        run_name(file),
         {key: value for key, value in asdict(settings).items() if key not in idle}
         | {
             "data": origin.data or "not recorded",
@@ -149,36 +172,10 @@ def _member(file: Path, device: str | torch.device, measure: Callable[[Captioner
     )
 
 
-def _grouped(members: list[Member]) -> dict[str, list[Member]]:
-    """Runs that are true repeats, with different seeds, make a group."""
-    groups: list[list[Member]] = []
-    for member in members:
-        for own in groups:
-            seeds = [other.evaluation.conditions["seed"] for other in own]
-            alike = own[0].recipe == member.recipe and all(
-                own[0].settings.get(key) == member.settings.get(key)
-                for key in own[0].settings.keys() | member.settings.keys()
-                if key not in ("data", "init")  # names
-            )
-            if alike and member.evaluation.conditions["seed"] not in seeds:
-                own.append(member)
-                break
-        else:
-            groups.append([member])
-    named: dict[str, list[Member]] = {}
-    for own in groups:
-        name = own[0].name if len(own) == 1 else _common_name([member.name for member in own])
-        named[f"{name} ({len(named) + 1})" if name in named else name] = own
-    return named
-
-
-def _common_name(names: list[str]) -> str:
-    return re.sub(r"[-_. ]+((s|seed)[-_]?)?$", "", commonprefix(names)) or names[0]
-
-
 def _group(name: str, members: list[Member], judged: Resampled) -> Group:
     results = [member.evaluation for member in members]
     grounded = [result.grounding for result in results if result.grounding]
+    meteor = ["meteor"] * all("meteor" in result.scores for result in results)
     seconds = [member.history[-1]["seconds"] for member in members if member.history]
     return Group(
         name=name,
@@ -186,9 +183,13 @@ def _group(name: str, members: list[Member], judged: Resampled) -> Group:
         seeds=[result.conditions["seed"] for result in results],
         encoder=results[0].conditions["encoder"],
         mode=results[0].conditions["mode"],
-        metrics=intervals([member.statistics for member in members]),
+        metrics=intervals([member.statistics for member in members])
+        # METEOR comes for the whole split at once, so it has no interval.
+        | {key: (statistics.mean(one.scores[key] for one in results), math.nan, math.nan) for key in meteor},
         spread={
-            key: statistics.stdev(one.scores[key] for one in results) for key in METRICS if len(results) > 1
+            key: statistics.stdev(one.scores[key] for one in results)
+            for key in (*METRICS, *meteor)
+            if len(results) > 1
         },
         attention={
             key: statistics.mean(one.attention[key] for one in results) for key in results[0].attention

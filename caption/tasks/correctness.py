@@ -1,7 +1,7 @@
 """Whether attention looks at what it names: reference captions are fed in, and their maps judged."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -10,10 +10,11 @@ import torch
 
 from caption.data.dataset import Example
 from caption.data.regions import Regions
-from caption.data.regions.coco import CocoRegions
+from caption.data.regions.masks import Mentions
 from caption.features.extraction import Features
 from caption.inference.captioner import Captioner
 from caption.model.annotations import Annotations
+from caption.model.hypothesis import Hypothesis
 from caption.scoring.attention import Target
 from caption.scoring.grounding import KINDS, Grounding
 from caption.scoring.tallies import Tallies
@@ -26,10 +27,11 @@ DELETION_WORDS = 1000  # about the most that it tries, since each takes a pass o
 
 @dataclass(frozen=True)
 class Naming:
-    """A word of a reference caption that names a region."""
+    """A word of a caption that names a region."""
 
     image: int
-    words: list[str]  # the caption, up to and with that word
+    caption: list[str]
+    position: int
     category: str
     log_prob: float
     maps: dict[str, np.ndarray]  # [L], by the prefix of their kind
@@ -40,36 +42,92 @@ class Naming:
         return "", "people_" if self.category == "person" else "things_"
 
 
-def measure_grounding(
-    model: Captioner,
-    examples: Sequence[Example],
-    features: Features,
-    regions: Regions,
-    mode: str,
-    seed: int = 0,
-    texts: Sequence[str] = (),
-    deletion: bool = True,
-) -> Grounding:
-    """`texts` are the model's own captions, in which objects that are not there are counted."""
-    tallies, by_category = Tallies(len(examples)), defaultdict(lambda: Tallies(1))  # type: ignore[var-annotated]
-    namings = list(_namings(model, examples, features, regions, mode, seed))
-    for one in namings:
-        by_category[one.category].add(0, one.measures)
-        for scope in one.scopes:
-            tallies.add(one.image, one.measures, scope)
-    tried = namings[:: 1 + len(namings) // DELETION_WORDS] if deletion else []
-    for one, falls in _deletions(model, tried, features, mode, seed):
-        for scope in one.scopes:
-            tallies.add(one.image, falls, scope)
-    for image, text in enumerate(texts):
-        if isinstance(regions, CocoRegions) and (absent := regions.absent(examples[image], text)) is not None:
-            tallies.add(image, {"chair_s": any(absent)})
-            for one_absent in absent:
-                tallies.add(image, {"chair_i": one_absent})
-    categories = {
-        name: {"words": own.count("peak"), **own.means()} for name, own in sorted(by_category.items())
-    }
-    return Grounding(tallies, categories)
+@dataclass(frozen=True)
+class Judging:
+    model: Captioner
+    examples: Sequence[Example]
+    features: Features
+    mode: str
+    seed: int = 0
+
+    def grounding(self, regions: Regions, texts: Sequence[str] = (), deletion: bool = True) -> Grounding:
+        """`texts` are the model's own captions, in which objects that are not there are counted."""
+        tallies, by_category = Tallies(len(self.examples)), defaultdict(lambda: Tallies(1))  # type: ignore[var-annotated]
+        namings = list(self.namings(map(regions.mentions, self.examples)))
+        for one in namings:
+            by_category[one.category].add(0, one.measures)
+            for scope in one.scopes:
+                tallies.add(one.image, one.measures, scope)
+        tried = namings[:: 1 + len(namings) // DELETION_WORDS] if deletion else []
+        for one, falls in zip(tried, self.deletions(tried), strict=True):
+            for scope in one.scopes:
+                tallies.add(one.image, falls, scope)
+        for image, text in enumerate(texts):
+            if (objects := regions.objects(self.examples[image], text)) is not None:
+                tallies.add(image, {"chair_s": any(absent for _, absent in objects)})
+                for _, absent in objects:
+                    tallies.add(image, {"chair_i": absent})
+        categories = {
+            name: {"words": own.count("peak"), **own.means()} for name, own in sorted(by_category.items())
+        }
+        return Grounding(tallies, categories)
+
+    def namings(self, mentions: Iterable[Mentions]) -> Iterator[Naming]:
+        """From each image's captions that name a region."""
+        model, named = self.model, ((index, found) for index, found in enumerate(mentions) if found)
+        while batch := list(islice(named, IMAGES_AT_ONCE)):
+            captions = [[tokenise(text, "word") for text, _ in found] for _, found in batch]
+            annotations = self.features.annotations([index for index, _ in batch])
+            followed = iter(model.follow(annotations, captions, self.mode, self.seed))
+            for (image, found), own in zip(batch, captions, strict=True):
+                targets: dict[int, Target] = {}  # the captions of an image share their masks
+                for (_, in_caption), words, one in zip(found, own, followed, strict=False):
+                    for mention in in_caption:
+                        word, mask = mention
+                        if id(mask) not in targets:
+                            view = model.encoder.transform.view(mask.shape[1], mask.shape[0])
+                            targets[id(mask)] = Target(mask, view, one.layout.boxes)
+                        yield Naming(
+                            image, words, word, mention.category, *_judged(one, word, targets[id(mask)])
+                        )
+
+    def deletions(self, namings: Sequence[Naming]) -> Iterator[dict[str, float]]:
+        """The fall in each word's log-probability when its heaviest locations are blanked, or random ones."""
+        chance = np.random.default_rng(abs(self.seed))
+        for start in range(0, len(namings), IMAGES_AT_ONCE):
+            batch = namings[start : start + IMAGES_AT_ONCE]
+            annotations = Annotations.of(self.features.annotations([one.image for one in batch]))
+            captions = [[one.caption[: one.position + 1]] for one in batch]
+            falls: list[dict[str, float]] = [{} for _ in batch]
+            for kind in ("random_", *batch[0].maps):
+                blanked = torch.zeros(annotations.values.shape[:2], dtype=torch.bool)
+                for row, one in enumerate(batch):
+                    weights = one.maps.get(kind, np.zeros_like(one.maps[""]))
+                    order = np.lexsort((chance.random(len(weights)), -weights))  # ties fall at random
+                    blanked[row, order[: max(1, round(DELETED * len(order)))]] = True
+                values = annotations.values.masked_fill(blanked.to(annotations.values.device)[..., None], 0)
+                again = self.model.follow(replace(annotations, values=values), captions, self.mode, self.seed)
+                for fall, one, after in zip(falls, batch, again, strict=True):
+                    assert after.word_log_probs is not None
+                    fall[f"{kind}deletion"] = one.log_prob - float(after.word_log_probs[-1])
+            yield from falls
+
+
+def _judged(
+    followed: Hypothesis, word: int, target: Target
+) -> tuple[float, dict[str, np.ndarray], dict[str, float]]:
+    """A word's log-probability, its maps, and their measures."""
+    assert followed.word_log_probs is not None
+    maps = {KINDS["prior"]: followed.weights}
+    maps |= {} if followed.posterior is None else {KINDS["posterior"]: followed.posterior}
+    measures = target.baselines() | {"used_mass": target.judge(followed.used[word])["mass"]}
+    for kind, every in maps.items():
+        measures |= target.judge(every[word], kind) | target.judge(every.mean(0), f"{kind}blind_")
+    return (
+        float(followed.word_log_probs[word]),
+        {kind: every[word].copy() for kind, every in maps.items()},
+        measures,
+    )
 
 
 def attention_correctness(
@@ -81,60 +139,4 @@ def attention_correctness(
     seed: int = 0,
 ) -> dict[str, float]:
     """The figures alone, for programs written against 0.1.0."""
-    return measure_grounding(model, examples, features, regions, mode, seed, deletion=False).figures()
-
-
-def _namings(
-    model: Captioner, examples: Sequence[Example], features: Features, regions: Regions, mode: str, seed: int
-) -> Iterator[Naming]:
-    named = ((index, found) for index, example in enumerate(examples) if (found := regions.mentions(example)))
-    while batch := list(islice(named, IMAGES_AT_ONCE)):
-        captions = [[tokenise(text, "word") for text, _ in found] for _, found in batch]
-        followed = iter(
-            model.follow(features.annotations([index for index, _ in batch]), captions, mode, seed)
-        )
-        for (image, found), own in zip(batch, captions, strict=True):
-            targets: dict[int, Target] = {}  # the captions of an image share their masks
-            for (_, mentions), words, one in zip(found, own, followed, strict=False):
-                assert one.word_log_probs is not None
-                maps = {KINDS["prior"]: one.weights}
-                maps |= {} if one.posterior is None else {KINDS["posterior"]: one.posterior}
-                for mention in mentions:
-                    word, mask = mention
-                    if id(mask) not in targets:
-                        view = model.encoder.transform.view(mask.shape[1], mask.shape[0])
-                        targets[id(mask)] = Target(mask, view, one.layout.boxes)
-                    target = targets[id(mask)]
-                    measures = target.baselines() | {"used_mass": target.judge(one.used[word])["mass"]}
-                    for kind, every in maps.items():
-                        measures |= target.judge(every[word], kind) | target.judge(
-                            every.mean(0), f"{kind}blind_"
-                        )
-                    at_word = {kind: every[word].copy() for kind, every in maps.items()}
-                    log_prob = float(one.word_log_probs[word])
-                    yield Naming(image, words[: word + 1], mention.category, log_prob, at_word, measures)
-
-
-def _deletions(
-    model: Captioner, namings: list[Naming], features: Features, mode: str, seed: int
-) -> Iterator[tuple[Naming, dict[str, float]]]:
-    """The fall in each word's log-probability when its heaviest locations are blanked, or random ones."""
-    chance = np.random.default_rng(abs(seed))
-    for start in range(0, len(namings), IMAGES_AT_ONCE):
-        batch = namings[start : start + IMAGES_AT_ONCE]
-        annotations = Annotations.of(features.annotations([one.image for one in batch]))
-        falls: list[dict[str, float]] = [{} for _ in batch]
-        for kind in ("random_", *batch[0].maps):
-            blanked = torch.zeros(annotations.values.shape[:2], dtype=torch.bool)
-            for row, one in enumerate(batch):
-                weights = one.maps.get(kind, np.zeros_like(one.maps[""]))
-                order = np.lexsort((chance.random(len(weights)), -weights))  # ties fall at random
-                blanked[row, order[: max(1, round(DELETED * len(order)))]] = True
-            values = annotations.values.masked_fill(blanked.to(annotations.values.device)[..., None], 0)
-            again = model.follow(
-                replace(annotations, values=values), [[one.words] for one in batch], mode, seed
-            )
-            for fall, one, after in zip(falls, batch, again, strict=True):
-                assert after.word_log_probs is not None
-                fall[f"{kind}deletion"] = one.log_prob - float(after.word_log_probs[-1])
-        yield from zip(batch, falls, strict=True)
+    return Judging(model, examples, features, mode, seed).grounding(regions, deletion=False).figures()

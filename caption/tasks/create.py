@@ -14,6 +14,7 @@ from caption.data.dataset import Example
 from caption.inference.captioner import Captioner
 from caption.model.devices import pick_device
 from caption.text.tokenisers import choose_tokeniser
+from caption.training.aligning import start_from_text
 from caption.training.corpus import Corpus
 from caption.training.starting import encoder_name, new_encoder, new_model, new_origin
 
@@ -38,5 +39,6 @@ def create(
     network = new_encoder(settings, None, encoder if isinstance(encoder, nn.Module) else None)
     network.unfreeze(settings.finetune)
     model = new_model(settings, network, corpus, tokeniser, None)
+    start_from_text(model, None, None, 0, None)
     model.origin = new_origin(model, request.preset, None)
     return model.to(pick_device(device))

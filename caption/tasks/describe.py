@@ -13,14 +13,18 @@ from caption.base.atomic import write_text
 from caption.config.effect import name_inert
 from caption.config.keywords import Search
 from caption.config.options import chosen
+from caption.data.ids import expand_lists, image_ids
 from caption.data.images import find_images
 from caption.errors import CaptionError, warn
+from caption.features.brought.store import Store
 from caption.inference.captioner import Captioner
 from caption.inference.description import Description
-from caption.inference.saved import DEFAULT_MODEL, load
+from caption.inference.saved import DEFAULT_MODEL
 from caption.model.devices import enough_memory
 from caption.render.looks import FORMATS, Look
+from caption.scoring.results import write_results
 from caption.tasks.inputs import check_seed
+from caption.tasks.models import Models, open_model
 from caption.tasks.outputs import guard
 
 OVERLAY = ".attention."  # between an image's stem and its overlay's suffix
@@ -28,8 +32,12 @@ OVERLAY = ".attention."  # between an image's stem and its overlay's suffix
 
 def describe(
     paths: str | Path | Sequence[str | Path],
-    model: str | Path | Captioner = DEFAULT_MODEL,
+    model: Models = DEFAULT_MODEL,
     *,
+    ensemble: bool = False,
+    features: str | Path | None = None,
+    map_layer: int | None = None,
+    map_heads: str | None = None,
     attend: str | None = None,
     overlay: str | Path | None = None,
     formats: Sequence[str] = ("png",),
@@ -38,6 +46,8 @@ def describe(
     page: str | Path | None = None,
     csv: str | Path | None = None,
     text: str | Path | None = None,
+    output: str | Path | None = None,
+    images: str | Path | None = None,
     device: str | torch.device = "auto",
     search_seed: int = 0,
     n_best: int = 1,
@@ -45,9 +55,11 @@ def describe(
 ) -> Iterator[Description]:
     """Caption files and folders, writing what is asked for as it goes, in constant memory.
 
+    A path may also be COCO's list of images without captions, whose files lie in `images` or beside its folder.
     Images that cannot be read are reported and passed over; once the rest are done, that is an error.
     """
-    given = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    named_files = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    given, listed_ids = expand_lists(named_files, images)
     # Earlier overlays in a folder of photographs are not themselves photographs to caption.
     named = set(given)
     files = [file for file in find_images(given) if file in named or not file.stem.endswith(OVERLAY[:-1])]
@@ -59,12 +71,16 @@ def describe(
         (Path(overlay or "", stem + OVERLAY + end), f".{end}") for stem in stems.values() for end in suffixes
     ]
     outputs += [(Path(text, f"{stem}.txt"), "text") for stem in stems.values() if text]
-    whole = [(Path(path), kind) for path, kind in ((page, "page"), (csv, "captions")) if path]
-    guard(outputs + whole, files)
+    whole = [
+        (Path(path), kind) for path, kind in ((page, "page"), (csv, "captions"), (output, "results")) if path
+    ]
+    guard(outputs + whole, [*files, *named_files])
+    ids = image_ids(files, listed_ids) if output else {}
     if not (overlay or page):
         name_inert(look.given, dict.fromkeys(look.given, "it needs --overlay or --page"))
-    captioner = model if isinstance(model, Captioner) else load(model, device)
-    failed = []
+    captioner = open_model(model, device, ensemble, map_layer, map_heads)
+    store = None if features is None else Store(features)
+    failed, written = [], {}
 
     def report(error: CaptionError) -> None:
         if len(files) == 1:
@@ -74,13 +90,15 @@ def describe(
 
     if attend is None:
         settings = captioner.search_settings(**search)
-        results = captioner.describe_each(files, n_best=n_best, seed=search_seed, on_error=report, **search)
+        results = captioner.describe_each(
+            files, n_best=n_best, seed=search_seed, on_error=report, features=store, **search
+        )
     else:
         settings = captioner.search_settings(mode=search.get("mode"), temperature=0.0, top_p=1.0)
         idle = [name for name, value in search.items() if value is not None and name != "mode"]
         idle += ["n_best"] * (n_best != 1)
         name_inert(idle, dict.fromkeys(idle, "--attend gives the caption, so there is no search"))
-        results = _attend_each(captioner, files, attend, search.get("mode"), search_seed, report)
+        results = _attend_each(captioner, files, attend, search.get("mode"), search_seed, report, store)
     check_seed(search_seed, settings)
     with contextlib.ExitStack() as stack, enough_memory("--beam or --max-length"):
         gallery = table = None
@@ -103,7 +121,11 @@ def describe(
                     gallery.add(result)
                 if table:
                     table.add([str(result.image), result.text])
+                if output:
+                    written[ids[Path(str(result.image))]] = result.text
                 yield result
+            if output:
+                write_results(output, list(written), list(written.values()))
         except BaseException:
             if whole:
                 warn(
@@ -125,7 +147,13 @@ def _write_caption(path: Path, caption: str) -> None:
 
 
 def _attend_each(
-    model: Captioner, files: Iterable[Path], text: str, mode: str | None, seed: int, report: Callable
+    model: Captioner,
+    files: Iterable[Path],
+    text: str,
+    mode: str | None,
+    seed: int,
+    report: Callable,
+    store: Store | None,
 ) -> Iterator[Description]:
     for file in files:
         try:
@@ -133,7 +161,7 @@ def _attend_each(
         except CaptionError as error:
             report(error)
         else:
-            yield model.attend(file, text, mode, seed)
+            yield model.attend(file, text, mode, seed, features=store)
 
 
 def _stems(given: Sequence[Path], files: Sequence[Path]) -> dict[Path, str]:

@@ -1,33 +1,34 @@
 """`caption eval`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Unpack
 
 import torch
 
 from caption.base import ranks
-from caption.base.cache import cache_root
 from caption.config.effect import name_inert
 from caption.config.keywords import ReadingAndSearch
-from caption.data.dataset import Example
-from caption.data.regions import find_regions
-from caption.errors import CaptionError
-from caption.features.cache import digests
-from caption.features.extraction import CachedFeatures, Features, LiveFeatures
-from caption.inference.captioner import Captioner
-from caption.inference.decoding import decode_split
-from caption.inference.saved import load
-from caption.model.devices import enough_memory, pick_device
+from caption.data.dataset import Dataset, Example
+from caption.data.regions import Regions, find_regions
+from caption.errors import CaptionError, warn
+from caption.features.brought.batches import BroughtFeatures
+from caption.features.brought.store import Store
+from caption.features.extraction import Features
+from caption.inference.captioner import Captioner, check_n_best
+from caption.inference.decoding import decode_several
+from caption.model.devices import enough_memory
 from caption.model.hypothesis import Hypothesis
 from caption.scoring.attention import map_statistics
+from caption.scoring.diversity import diversity
 from caption.scoring.grounding import Grounding, control_tests
 from caption.scoring.meteor import meteor_wanted
 from caption.scoring.metrics import score_captions
 from caption.scoring.results import write_results
 from caption.scoring.tallies import Resampled
-from caption.tasks.correctness import measure_grounding
+from caption.tasks.correctness import Judging
+from caption.tasks.details import Details, detail_files, gather_details
 from caption.tasks.inputs import (
     Data,
     check_seed,
@@ -35,9 +36,11 @@ from caption.tasks.inputs import (
     dataset_files,
     open_data,
     take_reading,
-    unreadable,
 )
+from caption.tasks.models import Models, listed, open_model
 from caption.tasks.outputs import guard
+from caption.tasks.processes import joined
+from caption.tasks.supply import Gathered, features_for, supply_for
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Evaluation:
     grounding: Grounding | None = None  # where regions are known, as are the next two
     intervals: dict[str, tuple[float, float, float]] = field(default_factory=dict)  # value, low, high
     controls: dict[str, tuple[float, float, float, float]] = field(default_factory=dict)  # gain, low, high, p
+    diversity: dict[str, float] = field(default_factory=dict)  # of each image's `n_best` captions
+    details: Details | None = None  # if they were asked for
 
     def summary(self) -> dict[str, Any]:
         summary = {
@@ -58,6 +63,7 @@ class Evaluation:
             "images": len(self.examples),
             **self.conditions,
             "attention": self.attention,
+            **({"diversity": self.diversity} if self.diversity else {}),
         }
         if self.grounding is None:
             return summary
@@ -70,13 +76,19 @@ class Evaluation:
 
 @enough_memory("--beam or --max-length")
 def evaluate(
-    model: str | Path | Captioner,
+    model: Models,
     data: Data,
     *,
     images: str | Path | None = None,
+    features: str | Path | Store | None = None,
+    ensemble: bool = False,
     split: str | None = None,
     limit: int | None = None,
     output: str | Path | None = None,
+    details: str | Path | bool = False,
+    n_best: int = 1,
+    map_layer: int | None = None,
+    map_heads: str | None = None,
     meteor: bool | None = None,
     nltk_bleu: bool | None = None,
     regions: str = "box",
@@ -90,45 +102,41 @@ def evaluate(
     """Caption a split and score it. `options` takes search settings, such as beam=3, and how to read the data.
 
     METEOR is scored where its extra is installed, unless `meteor` says otherwise. Under torchrun the
-    images are shared out, and only the first process scores them.
+    images are shared out, and only the first process scores them. `details` is a CSV file to write, or
+    True to have the rows in the result alone.
     """
-    whole = open_data(data, images, **take_reading(options))
+    whole = open_data(data, images, photographs_optional=features is not None, **take_reading(options))
     dataset = whole.limited(limit)
     split = choose_split(dataset, split)
     examples: Sequence[Example] = dataset.split(split)
-    if output is not None:
-        guard([(output, "results")], dataset_files(whole))
-    with ranks.joined(pick_device(device)) as device:
-        captioner = model if isinstance(model, Captioner) else load(model, device)
-        settings, encoder = captioner.search_settings(**options), captioner.encoder
+    tables = detail_files(details)
+    guard([(output, "results")] * (output is not None) + tables, dataset_files(whole))  # type: ignore[operator]
+    with joined(device) as device:
+        captioner = open_model(model, device, ensemble, map_layer, map_heads)
+        settings = captioner.search_settings(**options)
         check_seed(search_seed, settings)
-        paths = [example.path for example in examples]
-        # An encoder that the run trained serves that model alone, so its features are not worth keeping.
-        shared = not captioner.settings.finetune
-        unchecked = CachedFeatures(encoder, paths, cache).uncached() if shared else range(len(paths))
-        bad = unreadable([examples[index] for index in unchecked], skip_bad_images)
-        examples = [example for example in examples if example.path not in bad]
+        check_n_best(n_best, settings)
+        supply = supply_for(captioner, examples, features, cache, skip_bad_images)
+        examples = supply.usable(examples, skip_bad_images)
         if not examples:
             raise CaptionError(f"No image of the split {split!r} can be read.")
-        paths = [example.path for example in examples]
         others = (example for name, own in whole.splits.items() if name != split for example in own)
-        seen = captioner.origin.warn_of_overlap(split, examples, digests(paths, cache_root(cache)), others)
-        features: Features = (
-            CachedFeatures(encoder, paths, cache).fill() if shared else LiveFeatures(encoder, paths)
-        )
-        found = decode_split(captioner, features, range(len(examples)), settings, search_seed)
+        seen = captioner.origin.warn_of_overlap(split, examples, supply.digests(examples), others)
+        served = features_for(captioner, supply, examples)
+        several = decode_several(captioner, served, range(len(examples)), settings, search_seed, n_best)
         first = ranks.rank() == 0
 
+    found = [own[0] for own in several]
     texts = [captioner.text(one) for one in found]
     tokeniser = captioner.vocabulary.tokeniser
     conditions = {
-        "model": None if isinstance(model, Captioner) else str(model),
-        "data": str(dataset.source),
+        "model": " + ".join(str(one) for one in listed(model) if not isinstance(one, Captioner)) or None,
+        "data": str(dataset.given if dataset.format == "coco" and dataset.given else dataset.source),
         "split": split,
         **asdict(settings),
+        "mode": captioner.mode_name(settings.mode),
         **({"search_seed": search_seed} if settings.temperature or settings.mode == "sample" else {}),
-        "encoder": captioner.settings.encoder,
-        "seed": captioner.settings.seed,
+        **captioner.conditions(),
         "tokeniser": tokeniser,
         "cut_off": sum(one.cut_off for one in found),
         **({"seen_in_training": seen} if seen else {}),
@@ -142,16 +150,37 @@ def evaluate(
         texts, references, tokeniser, meteor_wanted(meteor, tokeniser, references), nltk_bleu
     )
     attention = map_statistics(one.weights[:, None] for one in found)
-    known = find_regions(dataset, split, regions) if tokeniser in ("word", "nltk") else None
-    given = ["regions"] * (regions != "box") + ["deletion"] * bool(deletion and known is None)
+    result = Evaluation(scores, attention, conditions, examples, texts, found)
+    if n_best > 1:
+        conditions["n_best"] = n_best
+        sets = [[captioner.text(one) for one in own] for own in several]
+        result = replace(result, diversity=diversity(sets, references, tokeniser))
+    known = _known_regions(dataset, split, tokeniser, served, regions, deletion)
+    if deletion is not False and known and isinstance(served, Gathered):
+        warn("The deletion test is left out: it needs an ensemble whose models share their encoder.")
+        deletion = False
+    judging = Judging(captioner, examples, served, settings.mode, search_seed)
+    if known is not None:
+        conditions["regions"] = known.source
+        grounding = judging.grounding(known, texts, deletion is not False)
+        resampled = Resampled([grounding.tallies])
+        measured = {"intervals": resampled.intervals(), "controls": control_tests(resampled)}
+        result = replace(result, attention=attention | grounding.figures(), grounding=grounding, **measured)  # type: ignore[arg-type]
+    if details:
+        result = replace(result, details=gather_details(judging, found, known, deletion is not False))
+        if tables and result.details:
+            result.details.save(tables[0][0])
+    return result
+
+
+def _known_regions(
+    dataset: Dataset, split: str, tokeniser: str, served: Features, shape: str, deletion: bool | None
+) -> Regions | None:
+    known = find_regions(dataset, split, shape) if tokeniser in ("word", "nltk") else None
+    if known and isinstance(served, BroughtFeatures) and not served.located:
+        warn("The features have no boxes, so whether attention falls on what a word names is not measured.")
+        known = None
+    given = ["regions"] * (shape != "box") + ["deletion"] * bool(deletion and known is None)
     if known is None or not known.source.startswith("COCO"):
         name_inert(given, dict.fromkeys(given, "it needs COCO's instances beside the captions, and words"))
-    if known is None:
-        return Evaluation(scores, attention, conditions, examples, texts, found)
-    conditions["regions"] = known.source
-    grounding = measure_grounding(
-        captioner, examples, features, known, settings.mode, search_seed, texts, deletion is not False
-    )
-    resampled = Resampled([grounding.tallies])
-    measured = grounding, resampled.intervals(), control_tests(resampled)
-    return Evaluation(scores, attention | grounding.figures(), conditions, examples, texts, found, *measured)
+    return known

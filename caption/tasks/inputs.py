@@ -21,12 +21,15 @@ def open_data(
     images: str | Path | None = None,
     need_images: bool = True,
     splits_matter: bool = True,
+    photographs_optional: bool = False,
     **reading: Unpack[Reading],
 ) -> Dataset:
     if isinstance(data, Dataset):
         given = [name for name, value in {"images": images, **reading}.items() if value is not None]
         name_inert(given, dict.fromkeys(given, "the data set has already been read"))
         dataset = data
+    elif photographs_optional:
+        dataset = _with_any_photographs(data, images, reading)
     else:
         dataset = read_dataset(data, images, need_images=need_images, **reading)
     if splits_matter:
@@ -35,6 +38,19 @@ def open_data(
         more = f" And {len(problems) - 3} more: `caption data` lists them." if len(problems) > 3 else ""
         warn(" ".join(problems[:3]) + more)
     return replace(dataset, problems=())  # told once
+
+
+def _with_any_photographs(data: str | Path, images: str | Path | None, reading: Reading) -> Dataset:
+    """Every captioned image, with the true path of those whose photographs are there."""
+    dataset = read_dataset(data, images, need_images=False, **reading)
+    try:
+        found = {
+            one.name: one for own in read_dataset(data, images, **reading).splits.values() for one in own
+        }
+    except CaptionError:  # there are none
+        return dataset
+    splits = {name: tuple(found.get(one.name, one) for one in own) for name, own in dataset.splits.items()}
+    return replace(dataset, splits=splits)
 
 
 def unreadable(examples: Sequence[Example], skip: bool) -> set[Path]:

@@ -33,9 +33,16 @@ KINDS: dict[str, Kind] = {
     "results": _starts(rb'\[\n\{"image_id": [^\n]*, "caption": "[^\n]*"\},?\n'),
     "captions": _captions_table,
     "page": _starts(rb'<!doctype html>\n.{0,400}<link rel="icon" href="data:,">\n<title>.*--ink: #1b1f24'),
-    ".md": _starts(rb"\| Model \| Encoder \| Decoding \| Runs \|"),
-    ".tex": _starts(rb"\\begin\{tabular\}\{[lr]+\}\n\\hline\nModel & Encoder & Decoding & Runs &"),
+    ".md": _starts(rb"\| Model \| Encoder \| Decoding \| Runs \||<!-- caption compare: "),
+    ".tex": _starts(
+        rb"\\begin\{tabular\}\{[lr]+\}\n\\hline\nModel & Encoder & Decoding & Runs &|% caption compare: "
+    ),
+    ".differences.md": _starts(rb"<!-- caption compare: "),
+    ".differences.tex": _starts(rb"% caption compare: "),
+    ".differences.csv": _starts(rb"a,b,measure,difference,"),
     ".csv": _starts(rb"model,encoder,mode,runs,"),
+    "image details": _starts(rb"image,image_id,caption,length,log_prob,"),
+    "word details": _starts(rb"image,source,caption,position,word,"),
     ".png": _starts(rb"\x89PNG.{0,100}Matplotlib"),
     ".svg": _starts(rb"<\?xml.{0,1000}Matplotlib"),
     ".pdf": _starts(rb"%PDF-1\.\d\n%\xac\xdc \xab\xba"),  # Matplotlib's mark

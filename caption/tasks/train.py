@@ -6,27 +6,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from caption.base import ranks
-from caption.base.cache import cache_root
 from caption.config.effect import inert, name_inert
+from caption.config.keywords import Reading
 from caption.config.presets import Request
-from caption.config.registry import MECHANISMS
+from caption.config.registry import BROUGHT, ENCODERS, MECHANISMS
 from caption.config.settings import Settings
-from caption.data.dataset import Dataset, Example
 from caption.errors import CaptionError, warn
-from caption.features.cache import digests
-from caption.features.encoder import Encoder
-from caption.features.extraction import CachedFeatures, Features, LiveFeatures
+from caption.features.brought.batches import BroughtFeatures, common_width
+from caption.features.resident import resident
 from caption.inference.checkpoint import Checkpoint, read_checkpoint
 from caption.inference.origin import data_digest, fingerprints
 from caption.inference.saved import find_model, model_name, restore_model, stored_origin, stored_settings
-from caption.model.devices import enough_memory, pick_device
-from caption.tasks.inputs import Data, open_data, unreadable
+from caption.model.devices import enough_memory
+from caption.tasks.inputs import Data
+from caption.tasks.material import Material, Paths
+from caption.tasks.processes import joined
+from caption.tasks.supply import Photographs
 from caption.text.tokenisers import choose_tokeniser
-from caption.training.corpus import Corpus
+from caption.training.aligning import start_from_text
 from caption.training.loop import Trainer
 from caption.training.resuming import checkpoint_to_resume, finished
 from caption.training.run import Progress, Run, stored_training
@@ -37,10 +38,11 @@ log = logging.getLogger(__name__)
 
 @enough_memory("--batch-size, --image-size or --grid")
 def train(
-    data: Data,
+    data: Data | Sequence[Data],
     out: str | Path,
     *,
-    images: str | Path | None = None,
+    images: Paths = None,
+    features: Paths = None,
     image_column: str | None = None,
     caption_column: str | None = None,
     split_column: str | None = None,
@@ -55,75 +57,94 @@ def train(
     overwrite: bool = False,
     **changes: Any,
 ) -> Run:
-    """Train a captioner into the folder `out`. Any setting can be given by name, as in epochs=3."""
+    """Train a captioner into the folder `out`. Any setting can be given by name, as in epochs=3.
+
+    `data` may be a list of data sets. `images` and `features` then serve them all, or are lists as long.
+    """
     run, module = Run(out), encoder if isinstance(encoder, nn.Module) else None
     if resume and overwrite:
         raise CaptionError("--resume goes on with a run and --overwrite discards it. Give one of them.")
+    if features is not None and encoder is not None:
+        raise CaptionError("--features takes the place of an encoder. Leave out --encoder.")
+    if not isinstance(weights := changes.get("data_weights", ""), str):
+        changes["data_weights"] = ",".join(map(str, np.ravel(weights)))
     request = Request.of(
         preset, config, changes if encoder is None else changes | {"encoder": encoder_name(encoder)}
     )
     if not (resume or init):  # a mistake in the settings is told before any slow work
         request.over(Settings())
-    with ranks.joined(pick_device(device)) as device, run.locked():
+    with joined(device) as device, run.locked():
         last = checkpoint_to_resume(run, resume, overwrite)
         source = read_checkpoint(find_model(init)) if init and last is None else None
-        settings = _settings(request, last, source)
+        settings = run_settings(request, last, source)
         if last is not None and finished(last, settings, run):
             return run
-        _announce(settings, request)
-        dataset = open_data(
-            data,
-            images,
+        if features is not None and not (last or source):  # their width is not known yet
+            settings = settings.updated({"encoder": BROUGHT})
+        _announce(settings, request, features is not None)
+        reading = Reading(
             image_column=image_column,
             caption_column=caption_column,
             split_column=split_column,
             encoding=encoding,
         )
+        hashed = last is not None and not stored_origin(last).version
+        material = Material.of(data, images, settings, features is not None, hashed, **reading)
+        brought = None if features is None else material.brought(features, settings.skip_bad_images)
+        if brought:
+            width = common_width(brought.items.values(), int(settings.encoder.removeprefix(BROUGHT) or 0))
+            settings = settings.updated({"encoder": f"{BROUGHT}{width}"})
 
         model = restore_model(last, settings, module) if last else None
         network = (model.encoder if model else new_encoder(settings, source, module)).to(device)
         if settings.encoder == "small-cnn" and not settings.finetune and source is None:
             warn("small-cnn has no pretrained weights: give --finetune 3 to train it.")
         network.unfreeze(settings.finetune)
-        if model and not model.origin.version and dataset.split_by in ("file name", "unusual column"):
-            dataset = dataset.hashed()  # as it was when the run started
-            dataset.announce_splits()
-        training, validation = _readable(dataset, settings, network, cache)
+        supply = brought or Photographs(network, cache, bool(settings.finetune))
+        material = material.usable(supply, settings.skip_bad_images)
         tokeniser = model.vocabulary.tokeniser if model else settings.tokeniser
         if tokeniser == "auto":
-            tokeniser = choose_tokeniser(text for example in training for text in example.captions)
-        corpus = Corpus.of(training, tokeniser, settings.max_words)
-        paths = [example.path for example in (*corpus.examples, *validation)]
-        contents = digests(paths, cache_root(cache))
+            tokeniser = choose_tokeniser(text for example in material.training for text in example.captions)
+        corpus, validation = material.corpus(tokeniser, settings.max_words), material.validation
+        examples = [*corpus.examples, *validation]
+        contents = supply.digests(examples)
         identity = data_digest((corpus.examples, validation), contents)
         progress, state = stored_training(last) if last else (Progress(corpus.fingerprint()), None)
         if model and (
             progress.data != corpus.fingerprint() or model.origin.data_digest not in ("", identity)
         ):
             raise CaptionError(
-                f"{run.folder} was trained or validated on other images or captions than {dataset.source}. "
+                f"{run.folder} was trained or validated on other images or captions than {material.name}. "
                 "Resume it with its own data, or start a new run from it with --init."
             )
+        fresh = model is None
         if model is None:
             model = new_model(settings, network, corpus, tokeniser, source)
             model.origin = new_origin(model, request.preset, source)
         known = fingerprints(corpus.examples, contents[: len(corpus.examples)], model.origin)
-        model.origin = replace(model.origin, data=dataset.name, data_digest=identity, **known)
+        model.origin = replace(model.origin, data=material.name, data_digest=identity, **known)
         model.name = model_name(run.best)
         model.origin.warn_of_overlap("val", validation, contents[len(corpus.examples) :], corpus.examples)
         log.info(
             f"Training on {len(corpus.examples):,} images, {sum(map(len, corpus.words)):,} captions and "
             f"{len(model.vocabulary.words):,} words; validating on {len(validation):,} images; device {device}."
         )
-        features: Features = LiveFeatures(network, paths)
-        if not settings.finetune:
-            features = CachedFeatures(network, paths, cache).fill()
-        Trainer(model.to(device), corpus, validation, features, run, progress).train(state)
+        served = supply.features(examples)
+        if settings.smoothing and isinstance(served, BroughtFeatures) and not served.located:
+            raise CaptionError(
+                "--smoothing needs to know where each vector lies, and these features have no boxes."
+            )
+        if fresh:
+            start_from_text(model, source, served, len(corpus.examples), cache)
+        served = resident(served, len(examples), device)
+        Trainer(model.to(device), corpus, validation, served, run, progress, material.sets).train(state)
     return run
 
 
-def _settings(request: Request, last: Checkpoint | None, source: Checkpoint | None) -> Settings:
+def run_settings(request: Request, last: Checkpoint | None, source: Checkpoint | None) -> Settings:
     """Of a run that goes on from `last`, starts from the model `source`, or starts afresh."""
+    if model := last or source:
+        request = request.for_decoder(stored_settings(model).decoder)
     if last is not None:
         origin, stored = stored_origin(last), stored_settings(last)
         another = origin.version and origin.preset != request.preset
@@ -134,32 +155,13 @@ def _settings(request: Request, last: Checkpoint | None, source: Checkpoint | No
     return settings.updated({"encoder": encoder_name(settings.encoder)})
 
 
-def _announce(settings: Settings, request: Request) -> None:
+def _announce(settings: Settings, request: Request, brought: bool) -> None:
     """Name the mechanism, and whatever was asked for in vain."""
+    if brought != settings.encoder.startswith(BROUGHT):
+        remedy = "Leave out --features" if brought else "Give --features"
+        raise CaptionError(f"The model's encoder is {settings.encoder}. {remedy}.")
+    ENCODERS.chosen(settings).check(settings)
     reasons = inert(settings)
     parts = ", ".join(f"{kind} {getattr(settings, kind)}" for kind in MECHANISMS if kind not in reasons)
-    log.info(f"Attention: {parts}; encoder {settings.encoder}.")
+    log.info(f"Attention: {parts}; encoder {'none' if brought else settings.encoder}.")
     name_inert(request.chosen, reasons)
-
-
-def _readable(
-    dataset: Dataset, settings: Settings, encoder: Encoder, cache: str | Path | None
-) -> tuple[Sequence[Example], Sequence[Example]]:
-    """The training and validation examples. Images whose features are cached are known to be good."""
-    dataset = dataset.limited(settings.limit or None)
-    training, validation = dataset.split("train"), dataset.splits["val"]
-    if not validation and len(training) > 1:
-        held = max(1, min(1000, len(training) // 10))
-        training, validation = training[:-held], training[-held:]
-        warn(
-            f"{dataset.source} has no validation split, so the last {held} training images are held out for it."
-        )
-    unchecked: Sequence[Example] = (*training, *validation)
-    if not settings.finetune:
-        missing = CachedFeatures(encoder, [example.path for example in unchecked], cache).uncached()
-        unchecked = [unchecked[index] for index in missing]
-    bad = unreadable(unchecked, settings.skip_bad_images)
-    kept = [[example for example in split if example.path not in bad] for split in (training, validation)]
-    if not all(kept):
-        raise CaptionError(f"{dataset.source} needs a readable image to train on and another to validate on.")
-    return kept[0], kept[1]

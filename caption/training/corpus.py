@@ -18,6 +18,9 @@ class Corpus:
     examples: list[Example]  # those with a word to learn from
     words: list[list[tuple[str, ...]]]  # for each image, for each caption
     max_words: int
+    shares: tuple[
+        tuple[int, float], ...
+    ] = ()  # of several data sets: each one's number of images, and its weight
 
     @staticmethod
     def of(examples: Sequence[Example], tokeniser: str, max_words: int) -> "Corpus":
@@ -41,11 +44,31 @@ class Corpus:
         return [vocabulary.target(words, self.max_words) for words in self.words[image]]
 
     def batches(self, size: int, seed: int, epoch: int) -> list[list[int]]:
-        order = np.random.default_rng([seed, epoch]).permutation(len(self.examples)).tolist()
+        chance = np.random.default_rng([seed, epoch])
+        order = chance.permutation(self._taken(chance) if self.shares else len(self.examples)).tolist()
         return [order[start : start + size] for start in range(0, len(order), size)]
+
+    @property
+    def per_epoch(self) -> int:
+        """Images, counting repeats."""
+        return sum(_weighted(*share) for share in self.shares) or len(self.examples)
+
+    def _taken(self, chance: np.random.Generator) -> np.ndarray:
+        """At a weight of 2.5, every image twice and a random half of them once more."""
+        firsts = np.cumsum([0, *(images for images, _ in self.shares)])
+        return np.concatenate(
+            [
+                first + np.resize(chance.permutation(share[0]), _weighted(*share))
+                for first, share in zip(firsts, self.shares, strict=False)
+            ]
+        )
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for example in self.examples:
             digest.update("\0".join((example.name, *example.captions, "")).encode("utf-8", "surrogatepass"))
         return digest.hexdigest()
+
+
+def _weighted(images: int, weight: float) -> int:
+    return max(1, round(images * weight)) if images else 0

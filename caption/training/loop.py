@@ -29,20 +29,23 @@ from caption.inference.decoding import decode_split
 from caption.model.batches import Batch, make_batch, sampling_chance
 from caption.model.records import Measures
 from caption.scoring.attention import map_statistics
-from caption.scoring.metrics import score_captions
 from caption.training import monitor
 from caption.training.corpus import Corpus
 from caption.training.interrupts import stop_requests
 from caption.training.phases import PHASES, phase_goes_on, phases_left
 from caption.training.run import STATE, Progress, Run
 from caption.training.stepper import Stepper
+from caption.training.validation import validation_scores
 
 log = logging.getLogger(__name__)
 SYNC_EVERY = 25  # steps between two readings of the measures, which stall a GPU
 
 
 class Trainer:
-    """`features` serves the corpus's images and then the validation images, in that order."""
+    """`features` serves the corpus's images and then the validation images, in that order.
+
+    Where those come from several data sets, `sets` gives each one's number of validation images.
+    """
 
     def __init__(
         self,
@@ -52,10 +55,11 @@ class Trainer:
         features: Features,
         run: Run,
         progress: Progress,
+        sets: dict[str, int] | None = None,
     ) -> None:
         self.model, self.settings, self.corpus, self.validation = model, model.settings, corpus, validation
-        self.features, self.run, self.progress = features, run, progress
-        self.per_epoch = math.ceil(len(corpus.examples) / self.settings.batch_size)
+        self.features, self.run, self.progress, self.sets = features, run, progress, sets or {}
+        self.per_epoch = math.ceil(corpus.per_epoch / self.settings.batch_size)
         self.writes = ranks.rank() == 0
         self._unread: list[Measures] = []
         self._clock = self._saved_at = time.monotonic()
@@ -118,12 +122,9 @@ class Trainer:
                 entropy = [settings.seed, PHASES[progress.phase].stream, progress.step, ranks.rank()]
                 torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
                 measures = stepper(batch, progress.step)
-                self._unread.append(
-                    {
-                        name: (total * (batch.weight > 0), count * (batch.weight > 0))
-                        for name, (total, count) in measures.items()
-                    }
-                )
+                if not batch.weight:
+                    measures = {name: (total * 0, count * 0) for name, (total, count) in measures.items()}
+                self._unread.append(measures)
                 progress.step += 1
                 bar.update()
                 if progress.step % SYNC_EVERY == 0:
@@ -159,7 +160,7 @@ class Trainer:
 
     def _check(self, stepper: Stepper) -> None:
         self._read_measures()
-        if not all(weight.isfinite().all() for weight in stepper.weights.values()):
+        if not torch.stack([weight.isfinite().all() for weight in stepper.weights.values()]).all():
             raise self._diverged("model")
 
     def _tick(self) -> None:
@@ -184,11 +185,16 @@ class Trainer:
         self._check(stepper)
         search = model.search_settings()
         with stepper.averaged_weights():
-            found = decode_split(model, self.features, range(first, first + len(self.validation)), search)
+            images = range(first, first + len(self.validation))
+            found = decode_split(model, self.features, images, search, posterior=False)
+            shown = [
+                index
+                for index in range(2 * self.settings.monitor)
+                if index < len(images) and self.validation[index].path.is_file()
+            ]
+            drawn = decode_split(model, self.features, [images[index] for index in shown], search)
             texts = [model.text(one) for one in found]
-            scores = score_captions(
-                texts, [one.captions for one in self.validation], model.vocabulary.tokeniser
-            )
+            scores = validation_scores(texts, self.validation, self.sets, model.vocabulary.tokeniser)
             # A tie goes to the later epoch: on a tiny split every score may be zero.
             score = scores[self.settings.select]
             best = progress.best is None or score >= progress.best
@@ -211,8 +217,9 @@ class Trainer:
         monitor.summarise(progress.history[-1])
         monitor.warn_of_collapse(texts, maps["movement"], self.settings.readout != "none")
         if self.settings.monitor:
-            shown = [(one.path, model.encoder.transform.view_of(one.path)) for one in self.validation[:2]]
+            paths, view = [self.validation[index].path for index in shown], model.encoder.transform.view_of
             samples = [
-                model.description(*image, one, search.mode) for image, one in zip(shown, found, strict=False)
+                model.description(path, view(path), one, search.mode)
+                for path, one in zip(paths, drawn, strict=True)
             ]
             monitor.publish(self.run, progress.history, samples)

@@ -18,6 +18,7 @@ FEW = 10  # validation images, below which sameness says nothing
 
 def summarise(epoch: dict) -> None:
     shown = ("loss", "sample_cider", "val_bleu4", "val_cider", "entropy", "movement", "reward", "baseline")
+    shown += tuple(name for name in epoch if name.startswith("val_cider/"))  # type: ignore[assignment]
     figures = "  ".join(f"{name} {epoch[name]:.2f}" for name in shown if name in epoch)
     log.info(
         f"epoch {epoch['epoch']}  {figures}  {epoch['seconds']:.0f} s{'  best' if epoch['best'] else ''}"

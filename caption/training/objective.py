@@ -22,8 +22,10 @@ class Objective(nn.Module):
         settings, inputs = self.settings, batch.inputs
         if settings.finetune and isinstance(inputs, Tensor):
             inputs = self.model.encoder(augment(inputs) if settings.augment else inputs)
-        with (TunedOps(settings.compile) if settings.tuned else PLAIN).active():
-            return self.loss(Annotations.of(inputs), batch, done)
+        # On a GPU --compile means a graph of the whole step, which leaves nothing for torch.compile to save.
+        fused = settings.compile and self.model.device.type != "cuda"
+        with (TunedOps(fused) if settings.tuned else PLAIN).active():
+            return self.loss(self.model.decoder.thinned(Annotations.of(inputs)), batch, done)
 
     def loss(self, annotations: Annotations, batch: Batch, done: float) -> tuple[Tensor, Measures]:
         raise NotImplementedError

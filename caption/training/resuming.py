@@ -44,8 +44,8 @@ def checkpoint_to_resume(run: Run, resume: bool, overwrite: bool) -> Checkpoint 
     return None
 
 
-def finished(last: Checkpoint, settings: Settings, run: Run) -> bool:
-    """Whether a run has nothing left to do. Settings that would make it another run are refused."""
+def more_to_do(last: Checkpoint, settings: Settings, run: Run) -> bool:
+    """Whether a run has anything left to do. Settings that would make it another run are refused."""
     stored, (progress, _) = stored_settings(last), stored_training(last)
     before, now = asdict(stored), asdict(settings)
     free = MAY_CHANGE.copy()
@@ -63,11 +63,18 @@ def finished(last: Checkpoint, settings: Settings, run: Run) -> bool:
         raise CaptionError(
             f"{run.folder} has had {progress.validated} epochs. Give {flag(budget)} at least that."
         )
-    if later or phase_goes_on(progress, now[budget], settings.patience):
+    return bool(later) or phase_goes_on(progress, now[budget], settings.patience)
+
+
+def finished(last: Checkpoint, settings: Settings, run: Run) -> bool:
+    """If it is, say so, and bring its records up to date."""
+    if more_to_do(last, settings, run):
         return False
+    stored, (progress, _) = stored_settings(last), stored_training(last)
+    budget = PHASES[progress.phase].epochs
     if ranks.rank() == 0:
         run.write_records(stored, progress.history)
-    more = "--patience" if progress.validated < now[budget] else flag(budget)
+    more = "--patience" if progress.validated < getattr(settings, budget) else flag(budget)
     warn(
         f"{run.folder} has finished, after {len(progress.history)} epochs. Raise {more} to train it further."
     )

@@ -16,10 +16,10 @@ from torch import Tensor
 from caption.config.settings import SearchSettings
 from caption.inference.captioner import Captioner
 from caption.model.annotations import Annotations
-from caption.model.batches import Batch
+from caption.model.batches import Batch, runs_dense
 from caption.model.captions import Captions, send
 from caption.model.records import Measures
-from caption.model.search import search
+from caption.model.search import sample
 from caption.scoring.reward import CiderReward
 from caption.text.vocabulary import END, PAD, START, UNKNOWN
 from caption.training.objective import Objective
@@ -31,7 +31,8 @@ class SelfCritical(Objective):
     def __init__(self, model: Captioner, references: Sequence[Sequence[Sequence[str]]]) -> None:
         super().__init__(model)
         self.reward = CiderReward([[(*words, STOP) for words in own] for own in references])
-        settings = self.settings
+        self.words = model.vocabulary.decode(range(len(model.vocabulary)))
+        self.words[END], settings = STOP, self.settings
         self.sampling = SearchSettings(
             beam=settings.scst_samples,
             temperature=settings.scst_temperature,
@@ -40,32 +41,36 @@ class SelfCritical(Objective):
         )
 
     def loss(self, annotations: Annotations, batch: Batch, done: float) -> tuple[Tensor, Measures]:
-        decoder, vocabulary, samples = self.model.decoder, self.model.vocabulary, self.sampling.beam
+        decoder, samples = self.model.decoder, self.sampling.beam
         decoder.eval()
         device = annotations.values.device
-        drawn = search(decoder, annotations, self.sampling)
+        drawn = sample(decoder, annotations, self.sampling)
         rewards = torch.tensor(
             [
-                self.reward(image, [vocabulary.decode(one.ids) + [STOP] * (not one.cut_off) for one in own])
+                self.reward(image, [[self.words[index] for index in ids] for ids in own])
                 for image, own in zip(batch.images, drawn, strict=True)
             ]
         )
         advantage = (rewards - rewards.mean(1, keepdim=True)) * samples / (samples - 1)
 
-        captions = Captions.pack([[one.ids + [END] * (not one.cut_off) for one in own] for own in drawn])
+        captions = (Captions.dense if runs_dense(self.settings, device) else Captions.pack)(drawn)
         advantage = send(advantage.flatten()[captions.order], device)
         captions = captions.to(device)
         memory, state = decoder.open(annotations, self.sampling.mode)
         outputs, seen = decoder.force(memory, state, captions)
         logits = decoder.log_probs(outputs, seen, memory, captions.tokens) / self.sampling.temperature
         banned = torch.zeros_like(logits[0])
-        banned[PAD] = banned[START] = banned[UNKNOWN] = -torch.inf  # as they were in the sampling
+        for token in (PAD, START, UNKNOWN):  # as they were in the sampling
+            banned[token].fill_(-torch.inf)
         losses, log_probs = memory.ops.cross_entropy(
             memory.ops.log_softmax(logits + banned), captions.targets, 0.0
         )
         loss = (captions.padded(losses).sum(0) * advantage).sum() * batch.image_weight / samples
         count = log_probs.new_full
         return loss, {
-            "sample_loss": (-log_probs.sum(), count((), len(log_probs))),
+            "sample_loss": (
+                -captions.masked(log_probs).sum(),
+                count((), sum(len(ids) for own in drawn for ids in own)),
+            ),
             "sample_cider": (count((), 100 * rewards.sum().item()), count((), rewards.numel())),
         }

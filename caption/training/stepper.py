@@ -15,7 +15,10 @@ from caption.model.batches import Batch
 from caption.model.devices import autocast
 from caption.model.kernels.private import lerp_each
 from caption.model.records import Measures
+from caption.training.graphs import Graphs, wants_graphs
 from caption.training.objective import Objective
+
+Scalar = float | Tensor  # a tensor in a CUDA graph, which would keep a number for ever
 
 
 def schedule(settings: Settings, step: int, steps: int) -> float:
@@ -34,6 +37,7 @@ class Stepper:
         self.objective, self.steps = objective, steps
         self.settings, self.device = objective.settings, objective.model.device
         self.weights = {name: one for name, one in objective.named_parameters() if one.requires_grad}
+        self.graphs = Graphs(self.update, self.changing, self.device) if wants_graphs(objective) else None
         self.optimiser = self._optimiser(learning_rate)
         self.averaged = {
             name: one.detach().clone() for name, one in self.weights.items() if self.settings.average
@@ -63,16 +67,26 @@ class Stepper:
         options = [
             {"params": own, "peak": peak, "weight_decay": decay} for (peak, decay), own in groups.items()
         ]
+        captured = self.graphs is not None
         if settings.optimiser == "rmsprop":
-            return torch.optim.RMSprop(options, alpha=0.95, foreach=True)
-        return torch.optim.AdamW(options, fused=self.device.type in ("cpu", "cuda", "mps"))
+            return torch.optim.RMSprop(options, alpha=0.95, foreach=True, capturable=captured)
+        return torch.optim.AdamW(
+            options, fused=self.device.type in ("cpu", "cuda", "mps"), capturable=captured
+        )
 
     def __call__(self, batch: Batch, step: int) -> Measures:
         """Take the step of this number, counted from the start of the phase."""
         settings = self.settings
+        share = 1 - min(settings.average, step / (step + 9))
+        moment = (step / self.steps, schedule(settings, step, self.steps), share)
+        return self.update(batch, *moment) if self.graphs is None else self.graphs(batch, moment)
+
+    def update(self, batch: Batch, done: Scalar, rate: Scalar, share: Scalar) -> Measures:
+        """`rate` scales the peak learning rates, and `share` is the new weights' in their moving average."""
+        settings = self.settings
         self.objective.train()
         with autocast(self.device, settings.precision):
-            loss, measures = self.module(batch, step / self.steps)
+            loss, measures = self.module(batch, done)
         self.optimiser.zero_grad()
         (loss * ranks.world()).backward()  # DistributedDataParallel averages; the weights already sum to one
         for weight in self.weights.values():
@@ -84,11 +98,10 @@ class Stepper:
             nn.utils.clip_grads_with_norm_(self.weights.values(), settings.clip, norm)
         measures["gradient_norm"] = (norm, torch.ones_like(norm))
         for group in self.optimiser.param_groups:
-            group["lr"] = group["peak"] * schedule(settings, step, self.steps)
+            group["lr"] = group["peak"] * rate
         self.optimiser.step()
         if self.averaged:
             with torch.no_grad():
-                share = 1 - min(settings.average, step / (step + 9))
                 lerp_each(list(self.averaged.values()), list(self.weights.values()), share)
         return measures
 
@@ -97,11 +110,23 @@ class Stepper:
         parts = [weight.grad.flatten() for weight in self.policy if weight.grad is not None]
         if not parts:
             return {}
-        last, self._last_gradient = self._last_gradient, torch.cat(parts)
-        if last is None:
+        gradient = torch.cat(parts)
+        if self._last_gradient is None:
+            self._last_gradient = gradient
             return {}
-        variance = (last - self._last_gradient).square().sum() / 2
+        variance = (self._last_gradient - gradient).square().sum() / 2
+        self._last_gradient.copy_(gradient)
         return {"gradient_variance": (variance, torch.ones_like(variance))}
+
+    def changing(self) -> dict[str, list[Tensor]]:
+        """All that a step changes in place, by kind."""
+        kinds = {"weights": [*self.weights.values()], "averages": [*self.averaged.values()]}
+        kinds["buffers"] = [one for one in self.objective.buffers() if one.is_floating_point()]
+        kinds["gradient"] = [] if self._last_gradient is None else [self._last_gradient]
+        for state in self.optimiser.state.values():
+            for key, value in state.items():
+                kinds.setdefault(key, []).append(value)
+        return {kind: tensors for kind, tensors in kinds.items() if tensors}
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from caption.data.regions import find_regions
 from caption.data.regions.coco_words import CATEGORIES, first_namings
 from caption.scoring.attention import Target
 from caption.scoring.tallies import Resampled, Tallies
-from caption.tasks.correctness import measure_grounding
+from caption.tasks.correctness import Judging
 from caption.text.vocabulary import Vocabulary
 
 TEXT = "a man with two dogs"  # the man is in the top left cell of four, the dogs in the bottom right
@@ -64,8 +64,8 @@ def measured(dataset, script, texts=()):
     model = tiny_model(dtype=torch.float32)
     model.decoder, model.vocabulary = Scripted(script), Vocabulary(tuple(TEXT.split()))
     features = type("Twos", (), {"annotations": lambda _, images: torch.full((len(images), 2, 2, 1), 2.0)})()
-    return measure_grounding(
-        model, dataset.splits["val"], features, find_regions(dataset, "val"), "auto", 0, texts
+    return Judging(model, dataset.splits["val"], features, "auto").grounding(
+        find_regions(dataset, "val"), texts
     )
 
 

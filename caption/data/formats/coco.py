@@ -49,7 +49,7 @@ def read(document: dict[str, Any], path: Path, wanted: ColumnNames = USUAL) -> L
     if not annotations:
         raise NoCaptions(
             f"{path} lists {len(images):,} images without captions: it seems to hold COCO image details. "
-            "Give a file such as captions_train2017.json."
+            "Give a file such as captions_train2017.json, or caption them with `caption describe FILE --output FILE`."
         )
     caption = _key(annotations, "caption", wanted.caption, path) or "caption"
     file_name = _key(images, "image", wanted.image, path) or "file_name"

@@ -22,6 +22,10 @@ class Regions(Protocol):
         """
         ...
 
+    def objects(self, example: Example, text: str) -> list[tuple[str, bool]] | None:
+        """Each object that `text` names, and whether it is absent (CHAIR); None where that cannot be known."""
+        ...
+
 
 def find_regions(dataset: Dataset, split: str, shape: str = "box") -> Regions | None:
     """The regions that lie with the data, if any. Only COCO has masks; the others always give boxes."""

@@ -43,14 +43,16 @@ class CocoRegions:
         ]
         return [(text, named) for text, named in found if named]
 
-    def absent(self, example: Example, text: str) -> list[bool] | None:
-        """For each object that `text` names: is it in neither the boxes nor the references? (CHAIR)"""
+    def objects(self, example: Example, text: str) -> list[tuple[str, bool]] | None:
+        """An object is absent if it is in neither the boxes nor the references."""
         image = self._images.get(example.name)
         if image is None:
             return None
         mentioned = (names for reference in example.captions for _, names in namings(tokenise(reference)))
         present = set(image.instances).union(*mentioned)
-        return [present.isdisjoint(names) for _, names in namings(tokenise(text))]
+        return [
+            (" or ".join(sorted(names)), present.isdisjoint(names)) for _, names in namings(tokenise(text))
+        ]
 
 
 def find_coco(folder: Path, examples: Sequence[Example], shape: str) -> CocoRegions | None:

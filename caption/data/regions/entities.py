@@ -28,6 +28,9 @@ class EntityRegions:
         annotations = self._folder / "Annotations" / f"{stem}.xml"
         return (sentences, annotations) if sentences.is_file() and annotations.is_file() else None
 
+    def objects(self, example: Example, text: str) -> None:
+        return None
+
     def mentions(self, example: Example) -> Mentions:
         """The captions are those of Sentences/, less the markup. A phrase's last word names its region."""
         files = self.files(example)

@@ -19,6 +19,9 @@ class SceneRegions:
         with reading(path, _KIND):
             self.scenes = dict(read_json(path).items())
 
+    def objects(self, example: Example, text: str) -> None:
+        return None
+
     def mentions(self, example: Example) -> Mentions:
         if example.name not in self.scenes:
             return []

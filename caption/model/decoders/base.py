@@ -55,6 +55,10 @@ class Decoder(Part, nn.Module):
         """[N, V]. Override this in place of `logits` where the words' distribution is not one softmax."""
         return memory.ops.log_softmax(self.logits(output).to(memory.values.dtype))
 
+    def thinned(self, annotations: Annotations) -> Annotations:
+        """What one step of training reads, in all its passes."""
+        return annotations
+
     def feature_layers(self) -> list[nn.Module]:
         """The layers that read the encoder's features, and so learn at --feature-rate."""
         return []

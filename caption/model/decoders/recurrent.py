@@ -42,6 +42,7 @@ class Recurrent(Decoder):
     parts = ("readout",)
     recurrent: Linear  # the LSTM's gates, from all its inputs but the word
     feed_size = 0
+    views = 1  # projections of an annotation that lie side by side in its value
     reads_mean = False  # whether its equations feed the mean annotation, whatever --mean-feeding says
     same_width = False  # whether its equations need annotations as wide as the state
 
@@ -66,7 +67,7 @@ class Recurrent(Decoder):
         projected = (
             hidden if self.same_width or SCORES.chosen(settings).same_width else settings.annotation_size
         )
-        self.width = projected or channels
+        self.width = self.views * projected or channels
         self.projection = Linear(channels, projected) if projected else None
         # The norm keeps tanh from saturating, which would leave every image with the same first state.
         inner = settings.embedding_size
@@ -118,6 +119,14 @@ class Recurrent(Decoder):
     def drop(self, values: Tensor) -> Tensor:
         return dropout(values, self.rate * self.training)
 
+    def project(self, annotations: Annotations) -> tuple[Tensor, Tensor]:
+        """The values [B, L, D] that attention reads, and the mean annotation."""
+        values, mean = annotations.values, annotations.mean()
+        if self.projection is not None:
+            values = self.drop(self.projection(functional.layer_norm(values, mean.shape[1:])).relu())
+            mean = self.drop(functional.layer_norm(mean, mean.shape[1:]))
+        return annotations.blurred(values, self.smoothing) if self.smoothing else values, mean
+
     def start(
         self,
         annotations: Annotations | Tensor,
@@ -127,12 +136,7 @@ class Recurrent(Decoder):
     ) -> tuple[Memory, State]:
         """A grid, and the other arguments, are for callers that do not go through `open`."""
         annotations = Annotations.of(annotations).to(self.embedding.weight.dtype)
-        values, mean = annotations.values, annotations.mean()
-        if self.projection is not None:
-            values = self.drop(self.projection(functional.layer_norm(values, mean.shape[1:])).relu())
-            mean = self.drop(functional.layer_norm(mean, mean.shape[1:]))
-        if self.smoothing:
-            values = annotations.blurred(values, self.smoothing)
+        values, mean = self.project(annotations)
         keys = self.attention.keys(values, annotations)
         memory = Memory(annotations, values, keys, {}, ops or current(), mode or self.modes[0], sampled)
         if self.mean_feeding:

@@ -1,10 +1,13 @@
 """What an image network must be, a small one, and the wrapper for a user's own module."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from caption.config.options import Group
 from caption.config.registry import Part
+from caption.errors import CaptionError
 
 Statistics = tuple[float, ...]
 OWN = "module:"  # begins the encoder's name where that was a user's nn.Module
@@ -23,6 +26,10 @@ class Backbone(Part, nn.Module):
         super().__init__()
         self.stages: list[nn.Module] = []  # the module that ends each; without any, --finetune trains it all
 
+    def text_head(self) -> Tensor | None:
+        """[D, D]: what carries one cell into the space of the network's text tower, if it has one."""
+        return None
+
 
 class OwnModule(Backbone):
     """Its pixels are normalised by the module's `mean` and `std`, or else by ImageNet's."""
@@ -35,6 +42,25 @@ class OwnModule(Backbone):
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.network(pixels)
+
+
+class Absent(Backbone):
+    """In a model of features that its user brought."""
+
+    Options = Group
+    ignores = ("image_size", "grid", "encoder_precision")
+
+    @classmethod
+    def check(cls, settings: Any) -> None:
+        if settings.finetune:
+            raise CaptionError(
+                "With --features there is no encoder for --finetune to train. Give one of them."
+            )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        raise CaptionError(
+            "This model was trained on features that were brought to it. Give the images' --features."
+        )
 
 
 class SmallCNN(Backbone):

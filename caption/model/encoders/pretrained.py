@@ -1,6 +1,8 @@
 """Image networks from timm and from Hugging Face."""
 
+import contextlib
 import functools
+import logging
 import math
 import re
 from pathlib import Path
@@ -14,6 +16,8 @@ from caption.errors import CaptionError, unknown
 from caption.model.encoders.backbones import Backbone
 
 TIMM = r"^(hf[-_]hub:)?timm/"  # as the hub names timm's own models
+WEIGHTS = "model.safetensors"
+log = logging.getLogger(__name__)
 
 
 class TimmBackbone(Backbone):
@@ -55,12 +59,14 @@ class TimmBackbone(Backbone):
         normed = settings.final_norm and _loses_norm(self.network, settings.stage)
         if fetch or normed:
             try:
+                if fetch and config and config.hf_hub_id:
+                    _fetch_aloud(config.hf_hub_id.rstrip("/"))
                 self.network = create(fetch, normed)
             except Exception as error:
                 raise _unreachable(name, error) from error
         self.fetched = fetch
         if fetch and config and config.hf_hub_id:
-            self.revision = _revision(config.hf_hub_id.rstrip("/"), "model.safetensors")
+            self.revision = _revision(config.hf_hub_id.rstrip("/"), WEIGHTS)
         if config:
             self.mean, self.std = config.mean, config.std
         self.channels_last = "NHWC" in str(getattr(self.network, "output_fmt", ""))
@@ -87,17 +93,20 @@ class HubBackbone(Backbone):
         super().__init__(settings)
         fetch = settings.pretrained
         name = re.sub(r"^hf[-_]hub:", "", settings.encoder)
-        try:
-            import transformers
-        except ImportError as error:
-            raise CaptionError(f"{name} needs transformers: install caption with the extra [hf].") from error
+        import transformers
+
         transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         try:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            self.has_text = config.model_type == "siglip"
+            config = config.vision_config if self.has_text else config  # the text tower is never loaded
+            if fetch:
+                _fetch_aloud(name)
+            transformers.logging.disable_progress_bar()
             processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
             if fetch:
                 network, loading = transformers.AutoModel.from_pretrained(
-                    name, trust_remote_code=False, output_loading_info=True
+                    name, config=config, trust_remote_code=False, output_loading_info=True
                 )
                 # What the checkpoint lacks, such as ViT's pooler, starts random: it would change the cache's key.
                 for key, weight in network.named_parameters():
@@ -105,17 +114,24 @@ class HubBackbone(Backbone):
                         weight.data.zero_()
                 self.revision = _revision(name, "config.json")
             else:
-                config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
                 network = transformers.AutoModel.from_config(config, trust_remote_code=False)
         except Exception as error:
             raise _unreachable(name, error) from error
         self.network = getattr(network, "vision_model", network).float()
         self.mean, self.std = tuple(processor.image_mean), tuple(processor.image_std)
         self.stage, self.fetched = settings.stage, fetch
+        self.has_text &= self.stage == -1 and fetch
         self.stages = list(next(m for m in self.network.modules() if isinstance(m, nn.ModuleList)))
         if not -len(self.stages) <= self.stage < len(self.stages):
             raise CaptionError(f"{name} has stages 0 to {len(self.stages) - 1}, so no --stage {self.stage}.")
         self.stages = self.stages[: self.stage % len(self.stages) + 1]
+
+    def text_head(self) -> Tensor | None:
+        """The pooling head as it would treat an image of one cell, less its MLP."""
+        if not self.has_text:
+            return None
+        attention = self.network.head.attention
+        return (attention.out_proj.weight @ attention.in_proj_weight.chunk(3)[2]).detach()
 
     def forward(self, pixels: Tensor) -> Tensor:
         config = self.network.config
@@ -155,6 +171,20 @@ def _may_lose_norm(name: str, stage: int) -> bool:
             return _loses_norm(timm.create_model(name, features_only=True, out_indices=(stage,)), stage)
     except Exception:  # not every network can be outlined so; building it in earnest names any real fault
         return True
+
+
+def _fetch_aloud(repository: str) -> None:
+    """Say what is about to be downloaded, and how large it is. The library that loads it reports any fault."""
+    import huggingface_hub as hub
+
+    if Path(repository).is_dir() or hub.try_to_load_from_cache(repository, WEIGHTS) is not None:
+        return
+    with contextlib.suppress(Exception):
+        size = hub.get_hf_file_metadata(hub.hf_hub_url(repository, WEIGHTS)).size
+        log.warning(
+            f"Fetching the encoder {repository}, {size / 1e6:,.0f} MB, once, into {hub.constants.HF_HUB_CACHE}"
+        )
+        hub.hf_hub_download(repository, WEIGHTS)
 
 
 def _revision(repository: str, file: str) -> str:

@@ -126,6 +126,19 @@
       context.lineWidth = scale ? line / 2 : line;
       context.strokeRect(...place(box, view));
     });
+    if (entry.locations) frameRegions(context, entry, word, view, line);
+  }
+
+  // As in frames.py: the heaviest few regions, if they are at least half as light as the heaviest.
+  function frameRegions(context, entry, word, view, line) {
+    const weights = atob(entry.weights);
+    const ranked = entry.locations
+      .map((box, index) => [weights.charCodeAt(word * entry.locations.length + index), box])
+      .sort((a, b) => b[0] - a[0]);
+    for (const [level, box] of ranked.slice(0, 3).filter(([own]) => own && own >= ranked[0][0] / 2)) {
+      context.lineWidth = level === ranked[0][0] ? line : line / 2;
+      context.strokeRect(...place(box, view));
+    }
   }
 
   // Cards
@@ -143,44 +156,94 @@
     canvas.setAttribute("aria-label", item.name);
     const caption = figure.appendChild(element("p", "words"));
     caption.dir = "auto";
-    const buttons = entry.words.map((word) => caption.appendChild(element("button", "word", word)));
+    const buttons = entry.words.map((word, position) => {
+      const button = Object.assign(element("button", "word", word), { type: "button", tabIndex: -1 });
+      button.classList.toggle("found", terms.includes(fold(word)));
+      if (entry.shares) button.dataset.share = entry.shares[position];
+      return caption.appendChild(button);
+    });
     if (!buttons.length) caption.append(element("span", "quiet", "(empty caption)"));
     figure.append(element("small", "", entry.note));
 
-    let hovered = null;
-    let held = null; // by focus or by a tap
-    function update() {
-      const word = hovered ?? held;
-      buttons.forEach((button, position) => button.classList.toggle("active", position === word));
-      if (photo.naturalWidth) draw(canvas, photo, entry, word);
+    let lit = null;
+    function show(word, pinned) {
+      buttons.forEach((button, position) => {
+        button.classList.toggle("active", position === word);
+        button.classList.toggle("pinned", position === pinned);
+        button.setAttribute("aria-pressed", position === pinned);
+      });
+      if (word !== lit && photo.naturalWidth) draw(canvas, photo, entry, word);
+      lit = word;
     }
-    buttons.forEach((button, word) => {
-      const on = (event, change) => button.addEventListener(event, () => { change(); update(); });
-      button.type = "button";
-      button.classList.toggle("found", terms.includes(fold(entry.words[word])));
-      on("pointerenter", () => { hovered = word; });
-      on("pointerleave", () => { hovered = null; });
-      on("focus", () => { held = word; hovered = null; });
-      on("click", () => { held = word; });
-      on("blur", () => { held = null; });
-    });
-    canvas.addEventListener("click", () => { held = null; update(); });
     photo.addEventListener("load", () => {
       const scale = SIDE / Math.max(photo.naturalWidth, photo.naturalHeight);
       canvas.width = Math.max(1, Math.round(photo.naturalWidth * scale));
       canvas.height = Math.max(1, Math.round(photo.naturalHeight * scale));
       canvas.style.backgroundImage = `url("${item.photo}")`;
-      if ((hovered ?? held) !== null) update();
+      if (lit !== null) draw(canvas, photo, entry, lit);
       canvas.classList.add("ready");
     });
-    return figure;
+    return { figure, canvas, buttons, show, words: entry.words };
+  }
+
+  // Where another caption has the word at `place`, a [panel, position]: its second "a" for a second "a", else its last.
+  function counterpart(panels, place, other) {
+    if (!place) return null;
+    const { words } = panels[place[0]];
+    const places = (list) => list.flatMap((word, position) => (word === words[place[1]] ? [position] : []));
+    const there = places(panels[other].words);
+    return there[places(words).indexOf(place[1])] ?? there.at(-1) ?? null;
+  }
+
+  // One word of a card is lit at a time, in all its panels: the one under the pointer, else in focus, else pinned.
+  function link(panels) {
+    const state = { hovered: null, focused: null, pinned: null };
+    const all = panels.flatMap((one) => one.buttons);
+    function set(changes) {
+      Object.assign(state, changes);
+      const place = state.hovered ?? state.focused ?? state.pinned;
+      panels.forEach((one, index) => one.show(counterpart(panels, place, index), counterpart(panels, state.pinned, index)));
+    }
+    const clear = () => set({ hovered: null, focused: null, pinned: null });
+    if (all.length) all[0].tabIndex = 0; // a card is one stop of the Tab key
+    panels.forEach((one, index) => {
+      one.canvas.addEventListener("click", clear);
+      one.buttons.forEach((button, position) => {
+        const place = [index, position];
+        const on = (event, handler) => button.addEventListener(event, handler);
+        on("pointerenter", () => set({ hovered: place }));
+        on("pointerleave", () => set({ hovered: null }));
+        on("blur", () => set({ focused: null }));
+        on("focus", () => {
+          all.forEach((other) => { other.tabIndex = other === button ? 0 : -1; });
+          set({ focused: place, hovered: null });
+        });
+        on("click", () => (button.classList.contains("pinned") ? clear() : set({ pinned: place })));
+        on("keydown", (event) => {
+          const along = getComputedStyle(button).direction === "rtl" ? -1 : 1;
+          const beside = (step) => panels[index + step]?.buttons[counterpart(panels, place, index + step) ?? 0];
+          const moves = {
+            ArrowRight: () => all[all.indexOf(button) + along]?.focus(),
+            ArrowLeft: () => all[all.indexOf(button) - along]?.focus(),
+            ArrowDown: () => beside(1)?.focus(),
+            ArrowUp: () => beside(-1)?.focus(),
+            Escape: clear,
+          };
+          if (!moves[event.key] || event.altKey || event.ctrlKey || event.metaKey) return;
+          event.preventDefault();
+          moves[event.key]();
+        });
+      });
+    });
   }
 
   function card(item) {
     const photo = new Image();
     const article = element("article", "item");
     const panels = element("div", "panels");
-    panels.append(...item.entries.map((_, index) => panel(item, index, photo)));
+    const own = item.entries.map((_, index) => panel(item, index, photo));
+    link(own);
+    panels.append(...own.map((one) => one.figure));
     if (item.references.length) {
       const references = panels.appendChild(element("div", "references"));
       references.append(element("h4", "", "References"));

@@ -1,0 +1,1 @@
+"""Features that users bring: their files, which image each belongs to, and batches of them."""

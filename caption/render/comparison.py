@@ -1,0 +1,124 @@
+"""A figure for a paper: for each photograph, models in rows and chosen words in columns. Lengths are inches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image
+
+from caption.base.maps import Maps
+from caption.render.fonts import fonts_for, width_in_letters
+from caption.render.frames import FULL, frames, photograph, sentinel_shares, shows_posterior, word_boxes
+from caption.render.lettering import LETTER, QUIET, colour_bar, shorten, wrap, write
+from caption.render.looks import USUAL, Look
+
+COLUMN, DPI = 3.25, 300
+SIZE, LINE, GAP = 7.0, 0.125, 0.03  # the type's size in points, a line of it, and the room between panels
+TALLEST = 1.25  # a panel's height over its width
+
+
+@dataclass(frozen=True)
+class Block:
+    """One photograph."""
+
+    rows: Sequence[Maps]  # each model's caption; its `model` is the row's label
+    words: Sequence[str]
+
+
+def draw_word(axes: Axes, maps: Maps, position: int, look: Look = USUAL) -> None:
+    """One word's map, filling a user's axes."""
+    axes.imshow(np.asarray(frames(maps, photograph(maps, 640), look)[position]), interpolation="lanczos")
+    axes.set_axis_off()
+
+
+def comparison_figure(
+    blocks: Sequence[Block], look: Look = USUAL, width: float = COLUMN, axes: Axes | None = None
+) -> Figure:
+    """In a figure of its own, or as wide as the given axes."""
+    if axes is not None:
+        width = axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi
+    own = axes or Figure(dpi=DPI, facecolor="white", layout="none").add_axes((0, 0, 1, 1))
+    own.set_axis_off()
+    side = (width + GAP) / (1 + max(len(block.words) for block in blocks)) - GAP
+    y = 0.0
+    for block in blocks:
+        for maps in block.rows:
+            y = _row(own, y, width, side, maps, block.words, look)
+        y += 2 * GAP
+    shown = [maps for block in blocks for maps in block.rows if maps.words and word_boxes(maps, look) is None]
+    if shown and look.style != "outline":
+        y += LINE * 0.7
+        colour_bar(own, (0, side, y, y - LINE / 2), look)
+        write(
+            own,
+            side + 2 * GAP,
+            y,
+            *fonts_for(f"1 to {min(FULL, shown[0].attention[0].size)} times the uniform weight"),
+            SIZE - 1,
+            QUIET,
+        )
+    own.set(xlim=(0, width), ylim=(y + GAP, 0), aspect="equal")
+    figure = own.get_figure(root=True)
+    assert figure is not None
+    if axes is None:
+        figure.set_size_inches(width, y + GAP)
+    return figure
+
+
+def _row(
+    axes: Axes, y: float, width: float, side: float, maps: Maps, words: Sequence[str], look: Look
+) -> float:
+    """Returns where it ends."""
+    boxed = maps.words and word_boxes(maps, look) is not None
+    kind = "chosen location" if boxed else "posterior" if shows_posterior(maps, look) else "prior"
+    remark = f"{kind}, by {maps.mode}" + "; % is the sentinel's" * (maps.sentinel is not None)
+    label, fonts = fonts_for(maps.model)
+    room = width - 0.9 * LETTER * (SIZE - 1) * len(remark)
+    y += LINE
+    write(axes, 0, y, shorten(label, max(4, int(room / (LETTER * SIZE)))), fonts, SIZE, bold=True)
+    write(axes, width, y, *fonts_for(remark), SIZE - 1, QUIET, "right")
+    text, fonts = fonts_for(maps.text + " (cut off)" * maps.cut_off)
+    for line in wrap(text, int(width / (0.9 * LETTER * SIZE))):
+        y += LINE
+        write(axes, 0, y, line, fonts, SIZE)
+    y += 1.5 * GAP
+    photo = photograph(maps, round(side * DPI * 1.5))
+    wide = min(side, TALLEST * side * photo.width / photo.height)
+    high = wide * photo.height / photo.width
+    lit, shares = frames(maps, photo, look), sentinel_shares(maps, look)
+    _place(axes, photo, 0, y, wide, high)
+    for column, word in enumerate(words, 1):
+        x, said = column * (side + GAP), word in maps.words
+        _place(
+            axes,
+            lit[maps.words.index(word)] if said else Image.new("RGB", (1, 1), "#f0f1f3"),
+            x,
+            y,
+            wide,
+            high,
+        )
+        if not said:
+            write(
+                axes, x + wide / 2, y + high / 2 + LINE / 4, *fonts_for("not said"), SIZE - 1, QUIET, "center"
+            )
+        text, fonts = fonts_for(f"{word} {shares[maps.words.index(word)]}".strip() if said else word)
+        size = max(4.0, min(SIZE, side / (LETTER * max(1, width_in_letters(text)))))
+        write(
+            axes,
+            x + wide / 2,
+            y + high + 0.8 * LINE,
+            shorten(text, round(side / (LETTER * size))),
+            fonts,
+            size,
+            "#111" if said else QUIET,
+            "center",
+        )
+    return y + high + LINE
+
+
+def _place(axes: Axes, picture: Image.Image, x: float, y: float, wide: float, high: float) -> None:
+    axes.imshow(
+        np.asarray(picture), extent=(x, x + wide, y + high, y), origin="upper", interpolation="lanczos"
+    )

@@ -1,0 +1,50 @@
+"""How much the several captions of each image differ. Scores are times 100."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from caption.scoring.metrics import image_statistics
+from caption.text.tokenisers import tokenise
+
+
+def diversity(
+    captions: Sequence[Sequence[str]], references: Sequence[Sequence[str]], tokeniser: str = "word"
+) -> dict[str, float]:
+    """From each image's captions, best first.
+
+    div1, div2    an image's distinct words, or pairs of words, over all its words (Shetty et al., 2017)
+    mbleu4        BLEU-4 of each caption against the image's others; lower is more diverse
+    distinct      the share of an image's captions that differ
+    vocabulary    how many words are used at all
+    mean_cider    of all the captions;  oracle_cider, of each image's best
+    """
+    words = [[tokenise(text, tokeniser) for text in own] for own in captions]
+
+    def distinct(own: list[list[str]], n: int) -> float:
+        grams = {tuple(one[start : start + n]) for one in own for start in range(len(one) - n + 1)}
+        return len(grams) / max(1, sum(map(len, own)))
+
+    ranks = range(max(map(len, captions)))
+    ciders = np.array(
+        [
+            image_statistics([own[rank % len(own)] for own in captions], references, tokeniser).cider
+            for rank in ranks
+        ]
+    )
+    pairs = [
+        (text, [*own[:n], *own[n + 1 :]]) for own in captions if len(own) > 1 for n, text in enumerate(own)
+    ]
+    overlap = (
+        {"mbleu4": image_statistics(*map(list, zip(*pairs, strict=True)), tokeniser).scores()["bleu4"]}
+        if pairs
+        else {}
+    )  # type: ignore
+    return {
+        **{f"div{n}": 100 * float(np.mean([distinct(own, n) for own in words])) for n in (1, 2)},
+        **overlap,
+        "distinct": 100 * float(np.mean([len(set(own)) / len(own) for own in captions])),
+        "vocabulary": len({word for own in words for one in own for word in one}),
+        "mean_cider": float(ciders.mean()),
+        "oracle_cider": float(ciders.max(0).mean()),
+    }

@@ -1,0 +1,123 @@
+"""`caption figure`."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from caption.config.effect import name_inert
+from caption.config.keywords import Search
+from caption.errors import CaptionError, warn
+from caption.inference.captioner import Captioner
+from caption.inference.description import Description
+from caption.inference.loading import Source, several
+from caption.inference.saved import DEFAULT_MODEL, find_model
+from caption.render.comparison import COLUMN, Block, comparison_figure
+from caption.render.figures import figure_format, save_figure
+from caption.render.looks import Look
+from caption.tasks.groups import run_name
+from caption.tasks.inputs import check_seed
+from caption.tasks.models import Models, listed, open_model
+from caption.tasks.outputs import guard
+from caption.text.tokenisers import tokenise
+
+WORDS = 3  # that are shown unless others are asked for
+COMMONEST = 12  # words of a vocabulary, such as "a" and "on", that are shown only for want of others
+
+
+def figure(
+    paths: Source | Iterable[Source],
+    models: Models = DEFAULT_MODEL,
+    out: str | Path | None = None,
+    *,
+    words: Sequence[str] | None = None,
+    attend: str | Sequence[str] | None = None,
+    labels: Sequence[str] | None = None,
+    modes: Sequence[str] | None = None,
+    width: float | None = None,
+    axes: Axes | None = None,
+    style: str | None = None,
+    show: str | None = None,
+    features: str | Path | None = None,
+    map_layer: int | None = None,
+    map_heads: str | None = None,
+    device: str | torch.device = "auto",
+    search_seed: int = 0,
+    **search: Unpack[Search],
+) -> Figure:
+    """Each model's maps of the chosen words on each image, in a new Matplotlib figure or in your `axes`."""
+    images, given, look = list(several(paths)), listed(models), Look.of(style, show)
+    texts = [attend] if isinstance(attend, str) else list(attend or ())
+    counts = {
+        "--labels": (labels, given, "models"),
+        "--modes": (modes, given, "models"),
+        "--attend": (texts, images, "images"),
+    }
+    for flag, (values, of, what) in counts.items():
+        if not of or (values and len(values) != len(of)):
+            raise CaptionError(
+                f"Give {flag} for each of the {len(of)} {what}." if of else f"There are no {what} to draw."
+            )
+    if modes and search.get("mode"):
+        raise CaptionError("Give --modes for each model, or one --mode for them all.")
+    if width is not None and (axes is not None or not 1 <= width <= 30):
+        raise CaptionError(
+            "--width is in inches, from 1 to 30, and is for a figure without axes of your own."
+        )
+    if out is not None:
+        guard([(out, f".{figure_format(Path(out))}")], (one for one in images if isinstance(one, str | Path)))
+    idle = [name for name, value in search.items() if texts and value is not None and name != "mode"]
+    name_inert(idle, dict.fromkeys(idle, "--attend gives the caption, so there is no search"))
+
+    rows, common, reads = [], set(), False
+    wanted: list[str] = []
+    for number, one in enumerate(given):
+        model = open_model(one, device, False, map_layer, map_heads)
+        label = (
+            labels[number]
+            if labels
+            else model.name
+            if isinstance(one, Captioner)
+            else run_name(find_model(one))
+        )
+        options: Any = {} if texts else dict(search)
+        options["mode"] = modes[number] if modes else search.get("mode")
+        check_seed(search_seed, model.search_settings(**options))
+        options |= {"seed": search_seed, "features": features if model.encoder.absent else None}
+        reads |= model.encoder.absent
+        pairs = zip(images, texts, strict=False)
+        found = [model.attend(*pair, **options) for pair in pairs] or model.describe(images, **options)
+        rows.append([replace(result, model=label) for result in found])
+        common |= set(model.vocabulary.words[:COMMONEST])
+        wanted += tokenise(
+            words if isinstance(words, str) else " ".join(words or ()), model.vocabulary.tokeniser
+        )
+    if features is not None and not reads:
+        warn("No effect from --features: every model reads photographs.")
+    blocks = [Block(own, _words(own, list(dict.fromkeys(wanted)), common)) for own in zip(*rows, strict=True)]
+    if unsaid := set(wanted).difference(*(block.words for block in blocks)):
+        said = "; ".join(dict.fromkeys(maps.text for block in blocks for maps in block.rows))
+        message = f"No caption has {', '.join(sorted(unsaid))}. They are: {said}. --attend draws a caption of your own."
+        if not any(block.words for block in blocks):
+            raise CaptionError(message)
+        warn(message)
+    drawn = comparison_figure(blocks, look, width or COLUMN, axes)
+    if out is not None:
+        save_figure(drawn, Path(out))
+    return drawn
+
+
+def _words(captions: Sequence[Description], wanted: list[str], common: set[str]) -> list[str]:
+    """Those of `wanted` that any caption has; or else the few that most captions share, the longer first."""
+    uses = Counter(word for caption in captions for word in dict.fromkeys(caption.words))
+    if wanted:
+        return [word for word in wanted if word in uses]
+    best = sorted(
+        uses, key=lambda word: (word in common and len(word) < 4, -uses[word], len(word) < 3, -len(word))
+    )[:WORDS]
+    return [word for word in uses if word in best]
