@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint
+.PHONY: test demo lint gpu-check
 
 test: .venv/dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 demo: .venv/installed
 	$(BIN)/caption demo
+
+gpu-check: .venv/dev
+	$(BIN)/python benchmarks/gpu_check.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -42,6 +42,9 @@ PATHS: dict[str, tuple[str, dict[str, Any]]] = {
     "tuned": ("soft", {}),
     "hard": ("soft", {"readout": "hard"}),  # with the paper's estimator
     "hard_preset": ("hard", {}),
+    "all_at_once": ("luong-general", {"input_feeding": False}),
+    "up_down": ("up-down", {}),
+    "transformer": ("transformer", {"layers": 3, "heads": 8, "feedforward_size": 2048}),
 }
 
 
@@ -52,12 +55,14 @@ def build(settings: Settings, shape: tuple[int, int, int], device: torch.device)
     return Captioner(settings, Vocabulary(tuple(map(str, range(WORDS - len(SPECIAL))))), encoder).to(device)
 
 
-def workload(shape: tuple[int, int, int]) -> list[tuple[torch.Tensor, list[list[list[int]]]]]:
+def workload(
+    shape: tuple[int, int, int], images: int = IMAGES, count: int = BATCHES
+) -> list[tuple[torch.Tensor, list[list[list[int]]]]]:
     chance, batches = np.random.default_rng(0), []
-    for _ in range(BATCHES):
-        lengths = chance.normal(11, 3.8, (IMAGES, CAPTIONS)).round().clip(4, 20).astype(int)
+    for _ in range(count):
+        lengths = chance.normal(11, 3.8, (images, CAPTIONS)).round().clip(4, 20).astype(int)
         ids = [[[*chance.integers(len(SPECIAL), WORDS, n).tolist(), END] for n in own] for own in lengths]
-        batches.append((torch.from_numpy(chance.random((IMAGES, *shape)).astype(np.float16)), ids))
+        batches.append((torch.from_numpy(chance.random((images, *shape)).astype(np.float16)), ids))
     return batches
 
 
@@ -118,7 +123,7 @@ def train(shape: str, path: str, options: argparse.Namespace) -> dict[str, Any]:
 
     step = seconds_each(work, options.seconds, device) / BATCHES
     tokens = sum(len(one) for _, ids in batches for own in ids for one in own) / BATCHES
-    gflops = operations(model, tokens) / step / 1e9
+    gflops = operations(model, tokens) / step / 1e9 if settings.decoder == "bahdanau" else None
     return {"rate": IMAGES * CAPTIONS / step, "gflops": gflops, "peak_mb": peak_megabytes(device)}
 
 
@@ -157,7 +162,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
 
     return {
         "train": table(lambda run: round(run["rate"], 1)),
-        "share_of_matrix_rate": table(lambda run: round(run["gflops"] / limit, 2)),
+        "share_of_matrix_rate": table(lambda run: run["gflops"] and round(run["gflops"] / limit, 2)),
         "peak_mb": table(lambda run: run["peak_mb"] and round(run["peak_mb"])),
         "search": {
             path: round(apart(beam, path, options), 1) for path in ("plain", "tuned") if path in options.paths
@@ -197,9 +202,8 @@ def main() -> None:
     for shape, rates in result["train"].items():
         for path, rate in rates.items():
             share, peak = result["share_of_matrix_rate"][shape][path], result["peak_mb"][shape][path]
-            print(
-                f"train  {shape}  {path:12}{rate:9.1f} captions/s  {share:4.0%} of the matrix rate  {peak} MB"
-            )
+            used = f"  {share:4.0%} of the matrix rate" if share else ""
+            print(f"train  {shape}  {path:12}{rate:9.1f} captions/s  {peak} MB{used}")
     for path, rate in result["search"].items():
         print(f"search 49x2048  {path:12}{rate:9.1f} images/s")
 

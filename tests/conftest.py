@@ -1,3 +1,8 @@
+import os
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, which its subprocesses share
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 from support import TINY
 

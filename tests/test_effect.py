@@ -23,7 +23,15 @@ from caption.training.stepper import Stepper
 
 TEXTS = [["a red dog runs", "a dog"], ["a blue cat", "one cat sits here"], ["a red cat"]]
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 40, 50, 3), np.uint8)
-BASE = SMALL | {"min_count": 1, "max_length": 12, "radius": 1, "image_size": 32, "grid": 0, "warmup": 0.0}
+BASE = SMALL | {
+    "min_count": 1,
+    "max_length": 12,
+    "radius": 1,
+    "image_size": 32,
+    "grid": 0,
+    "warmup": 0.0,
+    "feedforward_size": 8,
+}
 OTHERS = {
     **{
         "image_size": 24,
@@ -35,12 +43,21 @@ OTHERS = {
     },
     **{"warmup": 1.0, "clip": 0.01, "top_p": 0.5, "scan_words": 3, "no_repeat": 1, "length_penalty": -3.0},
     **{"mode": "sample", "expectation": 0.3, "dropout": 0.6, "beam": 1, "finetune": 1},
-    **{"schedule": "constant", "max_length": 2},
+    **{"schedule": "constant", "max_length": 2, "groups": 3, "heads": 2, "map_layer": 0, "map_heads": "1"},
+    **{"training_locations": 3},
 }
 # These act on the run as a whole, whatever the preset. The tests of runs, files and paths show each at work.
 OF_THE_RUN = {
     *("encoder", "word_vectors", "batch_size", "limit", "patience", "select", "monitor", "skip_bad_images"),
-    *("checkpoint_minutes", "precision", "encoder_precision", "tuned", "compile"),
+    *(
+        "checkpoint_minutes",
+        "precision",
+        "encoder_precision",
+        "tuned",
+        "compile",
+        "data_weights",
+        "text_start",
+    ),
 }
 
 
@@ -75,7 +92,7 @@ def outcome(settings):
                 kept = [one.clone() for one in model.state_dict().values()]
     model.decoder.vocabulary.bias.data[END] -= 9  # so that captions are long enough to repeat a word
     found = model.search(model.encoder.extract(pixels), model.search_settings())
-    texts = [[(one.ids, one.score) for one in own] for own in found]
+    texts = [[(one.ids, one.score, one.weights.tobytes()) for one in own] for own in found]
     return hashlib.sha256(repr(texts).encode() + b"".join(one.numpy().tobytes() for one in kept)).digest()
 
 
@@ -90,7 +107,12 @@ def test_a_setting_has_an_effect_or_is_named(preset):
     wrong = []
     for spec in fields(settings):
         if spec.name not in OF_THE_RUN:
-            changed = settings.updated({spec.name: another(spec, getattr(settings, spec.name))})
+            try:
+                changed = resolve(
+                    changes={spec.name: another(spec, getattr(settings, spec.name))}, base=settings
+                )
+            except caption.CaptionError:  # it is refused, and so not ignored
+                continue
             if (outcome(changed) == outcome(settings)) != (spec.name in inert(changed)):
                 wrong.append(spec.name)
     assert not wrong and set(Settings.names()) > OF_THE_RUN

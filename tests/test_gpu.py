@@ -27,7 +27,9 @@ def test_the_gpu_agrees_with_the_plain_cpu_path(choices):
 def test_a_step_never_waits_for_the_device(changes):
     model = tiny_model(dtype=torch.float32, precision="auto", **changes).cuda()
     stepper, batch = Stepper(Likelihood(model).cuda(), 1e-3, 10), batch_for(model)
-    stepper(batch, 0)
+    for _ in range(3):  # under --compile: eagerly, the capture, and a replay
+        stepper(batch, 0)
+    assert not stepper.graphs or stepper.graphs.captured
     torch.cuda.set_sync_debug_mode("error")
     try:
         total, _ = stepper(batch, 1)["loss"]
@@ -36,8 +38,20 @@ def test_a_step_never_waits_for_the_device(changes):
     assert total.isfinite()
 
 
-@pytest.mark.parametrize("changes", [{"preset": "hard"}, {"finetune": 2}, {"scst_epochs": 1}])
+@pytest.mark.parametrize(
+    "changes", [{"preset": "hard"}, {"finetune": 2}, {"scst_epochs": 1}, {"compile": True}]
+)
 def test_a_run_trains_on_the_gpu_and_opens_on_the_cpu(changes, scenes, tmp_path):
     run = caption.train(scenes, tmp_path, **TINY | {"device": "cuda", "precision": "auto"} | changes)
     assert run.history()[1]["loss"] < run.history()[0]["loss"]
     assert caption.load(run.folder, "cpu").describe([scenes / "images/test-00000.png"])[0].words
+
+
+@pytest.mark.parametrize("preset", ["soft", "hard", "marginal-parallel", "transformer"])
+def test_training_through_graphs_follows_eager_training(preset, scenes, tmp_path):
+    settings = TINY | {"device": "cuda", "preset": preset, "dropout": 0.0, "anneal": False}
+    eager, graphed = (
+        caption.train(scenes, tmp_path / str(on), compile=on, **settings).history()[-1]["loss"]
+        for on in (False, True)
+    )
+    assert graphed == pytest.approx(eager, rel=0.02)

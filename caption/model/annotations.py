@@ -64,13 +64,22 @@ class Annotations:
         shape = (len(scores), *[1] * (scores.dim() - 2), -1)
         return scores.masked_fill(~self.mask[rows.image].view(shape), -torch.inf)
 
-    def blurred(self, values: Tensor, deviation: float, at: Tensor | slice = slice(None)) -> Tensor:
-        """Each of `values` [B, L, D], or those `at` some locations, as a Gaussian mean of those round it."""
+    def blurred(
+        self, values: Tensor, deviation: float, fading: bool = False, at: Tensor | slice = slice(None)
+    ) -> Tensor:
+        """Each of `values` [B, L, D], or those `at` some locations, as a Gaussian mean of those round it.
+
+        With `fading`, zeros lie beyond the edges. Otherwise a corner is the mean of few, and so stands out.
+        """
         centres = (self.boxes[..., :2] + self.boxes[..., 2:]) / 2
         centres = centres[:1] if self.grid and self.mask is None else centres
-        nearness = (centres[:, at, None] - centres[:, None]).square().sum(-1) / (-2 * deviation**2)
+        nearness = (centres[:, :, None] - centres[:, None]).square().sum(-1) / (-2 * deviation**2)
         if self.mask is not None:
             nearness = nearness.masked_fill(~self.mask[:, None], -torch.inf)
-        weights = nearness.softmax(-1)
+        if fading:
+            weights = nearness.exp() if self.mask is None else nearness.exp() * self.mask[..., None]
+            weights = weights[:, at] / weights.sum(-1, keepdim=True).amax(1, keepdim=True)
+        else:
+            weights = nearness[:, at].softmax(-1)
         weights = weights.masked_fill(weights < 1e-12, 0)  # a CPU is slow on numbers that are nearly zero
         return (weights.to(values.dtype) @ values).to(values.dtype)

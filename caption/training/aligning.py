@@ -30,7 +30,7 @@ def start_from_text(
     head, device = backbone.text_head(), model.encoder.mean.device
     if head is None or features is None:
         cause = (
-            "a SigLIP encoder's pretrained last stage"
+            "the pretrained last stage of SigLIP, base or large"
             if head is None
             else "images, which `caption.train` has"
         )
@@ -39,6 +39,7 @@ def start_from_text(
         if new := words[len(stored_vocabulary(source).words) :]:
             decoder.name_words(text_vectors(model.settings.encoder, new, device, cache))
     else:
-        sample = Annotations.of(features.annotations(range(0, images, -(-images // SAMPLE)))).values
-        cells = sample.flatten(0, 1)[::5].to("cpu", torch.float32)
-        decoder.align(text_vectors(model.settings.encoder, words, device, cache), head.cpu(), cells)
+        sample = Annotations.of(features.annotations(range(0, images, -(-images // SAMPLE))))
+        decoder.align(
+            text_vectors(model.settings.encoder, words, device, cache), head, sample.to("cpu", torch.float32)
+        )

@@ -1,5 +1,6 @@
 import base64
 import io
+from itertools import product
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ def test_sort_search_pages_and_keyboard(browser, comparison):
         plain = driver.picture(panel)
         panel.locator(".word").first.focus()
         first = driver.picture(panel)
-        page.keyboard.press("Tab")
+        page.keyboard.press("ArrowRight")
         assert len({plain, first, driver.picture(panel)}) == 3
         page.keyboard.press("Tab")
         assert driver.picture(panel) == plain
@@ -59,6 +60,29 @@ def test_sort_search_pages_and_keyboard(browser, comparison):
         for query, found in {"CAT": "worst", "a kitten": "worst", "狗": "apart", "apart.j": "apart"}.items():
             page.fill("#search", query)
             assert driver.names(page) == [f"{found}.jpg"]
+
+
+def test_a_word_lights_in_every_model_and_can_be_pinned(browser, comparison):
+    with driver.opened(browser, comparison) as page:
+        first, second = page.locator(".item").first.locator(".panel").all()
+        plain, active = driver.picture(second), page.locator(".word.active")
+        first.locator(".word").last.click()
+        page.click("h1")
+        assert active.all_text_contents() == ["dog", "dog"] and driver.picture(second) != plain
+        first.locator(".word").first.hover()
+        assert active.all_text_contents() == ["a", "a"]
+        second.locator(".word").last.click()
+        assert not active.count() and driver.picture(second) == plain
+        page.keyboard.press("ArrowUp")
+        assert first.locator(".word:focus").text_content() == "dog"
+        assert page.locator(".word[tabindex='0']").count() == 24
+
+
+def test_a_phone_shows_the_two_main_scores(browser, comparison):
+    with driver.opened(browser, comparison, driver.PHONE) as page:
+        for table, name in product(("scores", "differences"), ("BLEU-4", "CIDEr")):
+            box = page.locator(f"#{table} thead th", has_text=name).bounding_box()
+            assert box["x"] + box["width"] <= driver.PHONE["width"]
 
 
 def test_markup_stays_text(browser, tmp_path):

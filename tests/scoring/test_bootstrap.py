@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from scipy import stats
 
 from caption.errors import CaptionError
-from caption.scoring.bootstrap import METRICS, intervals, paired_test
+from caption.scoring.bootstrap import METRICS, contrast, corrected, intervals, paired_test
 from caption.scoring.metrics import ImageStatistics, image_statistics, score_captions
 
 
@@ -62,3 +63,28 @@ def test_bad_groups():
         paired_test([simulated(rng, 5)], [simulated(rng, 6)])
     with pytest.raises(CaptionError, match="no runs"):
         intervals([])
+
+
+def seeds(*scores, images=0.0):
+    """Runs whose scores all move together from one sample of images to the next."""
+    return np.array(scores)[:, None] + images * np.r_[0, np.random.default_rng(0).normal(size=2000)]
+
+
+def test_seeds_that_disagree_are_not_a_significant_difference():
+    assert contrast(seeds(50.4, images=2), seeds(45.8, images=1))[3] < 0.01
+    assert contrast(seeds(50.4, 39.2, images=2), seeds(45.8, 39.9, images=1))[3] > 0.5
+    a, b = (60.1, 58.0, 59.2), (55.0, 57.9, 54.1, 56.0)
+    welch = stats.ttest_ind(a, b, equal_var=False)
+    assert contrast(seeds(*a), seeds(*b))[1:] == pytest.approx((*welch.confidence_interval(), welch.pvalue))
+    assert contrast(seeds(*a, images=3), seeds(*b))[3] > 0.2  # the images still count
+    assert contrast(seeds(*a))[3] == pytest.approx(stats.ttest_1samp(a, 0).pvalue)
+
+
+def test_holms_correction():
+    def adjusted(tests):
+        own = corrected([{name: (0, 0, 0, p) for name, p in one.items()} for one in tests], "cider")
+        return [test[3] for one in own for test in one.values()]
+
+    assert adjusted([{"cider": p} for p in (0.04, 0.01, 0.03)]) == pytest.approx([0.06, 0.03, 0.06])
+    assert adjusted([{"cider": 0.01, "a": 0.02, "b": 0.9}]) == pytest.approx([0.02, 0.04, 0.9])
+    assert adjusted([{"cider": 0.5, "a": 0.02, "b": 0.9}]) == pytest.approx([0.75, 0.08, 0.9])

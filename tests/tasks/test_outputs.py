@@ -28,6 +28,15 @@ OUTPUTS = {
         "{stem}.tex",
         "{stem}.csv",
     ],
+    ("eval {model} --data {data} --no-meteor --no-deletion --limit 2", "--details"): [
+        "{}",
+        "{stem}.words.csv",
+    ],
+    ("figure {photo} --model {model} --max-length 2", "--out"): ["{}"],
+    ("study --data {data} --seeds 0 " + " ".join(flags(TINY | {"epochs": 1, "limit": 2})), "--out"): [
+        *("{}/report.html", "{}/report.differences.md", "{}/soft/seed0/settings.json"),
+    ],
+    (DESCRIBE, "--output"): ["{}"],
     (DESCRIBE, "--csv"): ["{}"],
     (DESCRIBE, "--page"): ["{}"],
     (DESCRIBE, "--text"): ["{}/test-00000.txt"],
@@ -65,13 +74,19 @@ def home(runs, scenes, tmp_path):
     return {"data": data / "captions.jsonl", "model": model, "photo": data / "images/test-00000.png"}
 
 
+def output_name(command, option):
+    return (
+        "name.csv" if option == "--details" else "name.pdf" if command.startswith("figure") else "name.html"
+    )
+
+
 def attempt(command, option, value, home):
     return main([word.format(**home) for word in command.split()] + [option, str(value)])
 
 
 def test_every_option_that_writes_is_listed_here():
     commands = build_parser()._subparsers._group_actions[0].choices
-    reads = {"--data", "--images", "--config", "--init", "--model", "--plugin", "--cache"}
+    reads = {"--data", "--images", "--config", "--init", "--model", "--plugin", "--cache", "--features"}
     paths = {
         (name, action.option_strings[0])
         for name, parser in commands.items()
@@ -94,7 +109,7 @@ def test_aimed_at_an_input_or_a_strangers_file_nothing_changes(command, option, 
         ):
             if content == home["model"] and pattern.endswith(".safetensors"):
                 continue  # that makes the folder a run, which --overwrite asks to replace
-            value = tmp_path / f"out-{number}-{kind}" / "name.html"
+            value = tmp_path / f"out-{number}-{kind}" / output_name(command, option)
             victim = Path(pattern.format(value, stem=value.with_suffix("")))
             victim.parent.mkdir(parents=True)
             if isinstance(content, bytes):
@@ -110,7 +125,9 @@ def test_aimed_at_an_input_or_a_strangers_file_nothing_changes(command, option, 
 
 @pytest.mark.parametrize(("command", "option"), OUTPUTS, ids=lambda one: one.split()[0])
 def test_the_same_output_can_be_written_again(command, option, home, tmp_path):
-    assert [attempt(command, option, tmp_path / "out/name.html", home) for _ in range(2)] == [0, 0]
+    assert [
+        attempt(command, option, tmp_path / "out" / output_name(command, option), home) for _ in range(2)
+    ] == [0, 0]
     assert any(snapshot(tmp_path / "out").values())
 
 

@@ -139,6 +139,14 @@ class Recurrent(Decoder):
         values, mean = self.project(annotations)
         keys = self.attention.keys(values, annotations)
         memory = Memory(annotations, values, keys, {}, ops or current(), mode or self.modes[0], sampled)
+        self.remember(memory, mean)
+        hidden, cell = (network(mean).to(values.dtype) for network in self.initial)
+        return memory, LSTMState(
+            hidden, cell, hidden.new_zeros(len(mean), self.feed_size), rows=annotations.rows
+        )
+
+    def remember(self, memory: Memory, mean: Tensor) -> None:
+        """Add to the memory's extras what every step would otherwise work out again."""
         if self.mean_feeding:
             # No ReLU: the means are so alike that its units all die together.
             gist = self.drop(self.gist(mean))
@@ -146,11 +154,7 @@ class Recurrent(Decoder):
             if hasattr(self, "mean_output"):
                 memory.extras["output"] = self.mean_output(gist)
         if self.attention.summed:
-            memory.extras["mixture"] = Mixture(self.evidence(values))
-        hidden, cell = (network(mean).to(values.dtype) for network in self.initial)
-        return memory, LSTMState(
-            hidden, cell, hidden.new_zeros(len(mean), self.feed_size), rows=annotations.rows
-        )
+            memory.extras["mixture"] = Mixture(self.evidence(memory.values))
 
     def embed(self, ids: Tensor, image: Tensor, memory: Memory) -> Words:
         """`image` [N] says whose word each is."""
@@ -194,6 +198,10 @@ class Recurrent(Decoder):
         deep = torch.tanh(embedding + self.deep(self.drop(rest)))
         return self.vocabulary(self.drop(deep + mean if self.mean_feeding else deep))
 
+    def state_logits(self, output: Tensor, memory: Memory, rows: Rows) -> Tensor:
+        """Under marginal reading, s: all that does not depend on the location."""
+        return self.deep_logits(output)
+
     def logits(self, output: Tensor, ops: Ops | None = None, dropout: bool = True) -> Tensor:
         with (ops or current()).active(), nullcontext() if dropout else evaluating(self):
             return self.output_layers(output)
@@ -207,7 +215,7 @@ class Recurrent(Decoder):
             return super().log_probs(output, glimpse, memory, rows)
         mixture = memory.extras["mixture"]
         merged = mixture.best_log_probs if memory.mode == "joint" else mixture.log_probs
-        return merged(self.deep_logits(output), glimpse.used, rows)
+        return merged(self.state_logits(output, memory, rows), glimpse.used, rows)
 
     def has_posterior(self, mode: str) -> bool:
         return self.attention.summed and mode in ("marginal", "joint")
@@ -215,4 +223,6 @@ class Recurrent(Decoder):
     def posterior(
         self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows, words: Tensor
     ) -> Tensor:
-        return memory.extras["mixture"].posterior(self.deep_logits(output), glimpse.weights, rows, words)
+        return memory.extras["mixture"].posterior(
+            self.state_logits(output, memory, rows), glimpse.weights, rows, words
+        )

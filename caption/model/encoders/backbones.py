@@ -26,8 +26,8 @@ class Backbone(Part, nn.Module):
         super().__init__()
         self.stages: list[nn.Module] = []  # the module that ends each; without any, --finetune trains it all
 
-    def text_head(self) -> Tensor | None:
-        """[D, D]: what carries one cell into the space of the network's text tower, if it has one."""
+    def text_head(self) -> nn.Module | None:
+        """What carries an image's cells into the space of the network's text tower, if it has one."""
         return None
 
 

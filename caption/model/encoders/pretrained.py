@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from caption.config.settings import EncoderSettings
 from caption.errors import CaptionError, unknown
 from caption.model.encoders.backbones import Backbone
+from caption.model.encoders.pooling import Pooling
 
 TIMM = r"^(hf[-_]hub:)?timm/"  # as the hub names timm's own models
 WEIGHTS = "model.safetensors"
@@ -126,12 +127,8 @@ class HubBackbone(Backbone):
             raise CaptionError(f"{name} has stages 0 to {len(self.stages) - 1}, so no --stage {self.stage}.")
         self.stages = self.stages[: self.stage % len(self.stages) + 1]
 
-    def text_head(self) -> Tensor | None:
-        """The pooling head as it would treat an image of one cell, less its MLP."""
-        if not self.has_text:
-            return None
-        attention = self.network.head.attention
-        return (attention.out_proj.weight @ attention.in_proj_weight.chunk(3)[2]).detach()
+    def text_head(self) -> nn.Module | None:
+        return self.network.head if self.has_text and Pooling.fits(self.network.head) else None
 
     def forward(self, pixels: Tensor) -> Tensor:
         config = self.network.config

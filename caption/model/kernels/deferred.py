@@ -33,7 +33,8 @@ class _Share(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ledger: Ledger, *shared: Tensor) -> Tensor:
         ctx.ledger = ledger
-        return shared[0].new_zeros(())
+        ctx.set_materialize_grads(False)  # the token has no value, and needs no gradient
+        return shared[0].new_empty(())
 
     @staticmethod
     @once_differentiable

@@ -1,0 +1,83 @@
+"""What real machines do, simulated."""
+
+import pytest
+import torch
+from support import SMALL
+
+from caption import CaptionError, CaptionWarning, Settings
+from caption.features.encoder import Encoder, averaged
+from caption.model.devices import pick_device
+from caption.tasks import processes
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Two V100s that this build of torch has no kernels for. Yields the devices that were touched."""
+    touched, ones = [], torch.ones
+
+    def failing(*shape, device=None):
+        touched.append(str(device))
+        if device.type == "cuda":
+            raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nmore")
+        return ones(*shape)
+
+    facts = {"is_available": True, "device_count": 2, "get_device_capability": (7, 0)}
+    for name, value in (
+        facts | {"get_device_name": "Tesla V100", "get_arch_list": ["sm_75", "sm_90"]}
+    ).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    monkeypatch.setattr(torch, "ones", failing)
+    return touched
+
+
+def test_a_gpu_that_torch_no_longer_supports_is_named(gpus):
+    with pytest.warns(CaptionWarning, match=r"CPU.*sm_75, sm_90.*Tesla V100 \(sm_70\).*CUDA 12.6"):
+        assert pick_device().type == "cpu"
+    with pytest.raises(CaptionError, match="Tesla V100"):
+        pick_device("cuda")
+
+
+def test_each_rank_touches_only_its_own_gpu(gpus, monkeypatch):
+    for name, value in {"LOCAL_RANK": 1, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(CaptionError, match="cuda:1"), processes.joined("cuda"):
+        pass
+    assert gpus == ["cuda:1"]
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    for device, message in (
+        ("auto", "3 processes on a machine with 2 GPUs"),
+        ("mps", "--device cpu"),
+        ("cuda:0", "its own"),
+    ):
+        with pytest.raises(CaptionError, match=message), processes.joined(device):
+            pass
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert processes._own("auto") == "cpu"
+
+
+def test_extraction_halves_its_batch_when_memory_runs_out():
+    encoder, sizes = Encoder(Settings(**SMALL)), []
+    pixels = torch.randint(256, (11, 3, 32, 32), dtype=torch.uint8)
+    expected = encoder.extract(pixels)
+
+    def scarce(_, inputs):
+        sizes.append(len(inputs[0]))
+        if sizes[-1] > most:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    encoder.backbone.register_forward_pre_hook(scarce)
+    most = 3
+    torch.testing.assert_close(encoder.extract(pixels), expected)
+    assert sizes == [11, 5, 2, 2, 2, 2, 2, 1]
+    most = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        encoder.extract(pixels)
+
+
+@pytest.mark.parametrize("grid", [1, 3, 4, 7])
+def test_the_pooling_that_mps_is_given_equals_torchs(grid):
+    features = torch.randn(2, 3, 7, 10)
+    torch.testing.assert_close(
+        averaged(features, grid), torch.nn.functional.adaptive_avg_pool2d(features, grid)
+    )
