@@ -17,7 +17,7 @@ def add_flags(parser: flags.Options) -> None:
     flags.path(
         parser, "paths", "IMAGE_OR_FOLDER", "what to caption; also COCO's image_info_*.json", nargs="+"
     )
-    flags.path(parser, "--model", "MODEL", flags.MODEL + "; default: flickr8k-soft", action="append")
+    flags.path(parser, "--model", "MODEL", flags.MODEL + "; default: general", action="append")
     flags.ensemble_option(parser)
     flags.features_option(parser)
     flags.map_options(parser)

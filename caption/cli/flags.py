@@ -15,7 +15,7 @@ from caption.render.looks import SHOWN, STYLES
 from caption.render.pasting import COLUMNS
 
 Options = argparse.ArgumentParser
-MODEL = "a run's folder, a saved model, or a bundled one (flickr8k-soft, flickr8k-hard)"
+MODEL = "a run's folder, a saved model, or a bundled one (general, flickr8k-soft, flickr8k-hard)"
 
 
 def path(parser: Options, name: str, metavar: str, doc: str, **more: Any) -> None:

@@ -17,7 +17,8 @@ def expand_lists(
     paths: Sequence[Path], images: str | Path | None
 ) -> tuple[list[Path], dict[Path, int | str]]:
     """The paths, with each of COCO's JSON files replaced by its images; and the ids of those."""
-    expanded, ids = [], {}
+    expanded: list[Path] = []
+    ids: dict[Path, int | str] = {}
     for path in paths:
         own = _listed(path, images) if path.suffix.lower() == ".json" and path.is_file() else None
         expanded += [path] if own is None else list(own)

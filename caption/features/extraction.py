@@ -12,6 +12,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor
 from tqdm import tqdm
 
@@ -82,8 +83,17 @@ class CachedFeatures:
         return self
 
     def _extract(self, batches: list[list[int]]) -> None:
-        # Runs that start together would each extract the same images at the same time.
-        batches = random.Random().sample(batches, len(batches))
+        first = FileLock(self.cache.folder / f"extracting-{ranks.rank()}", timeout=0)
+        try:
+            first.acquire()
+        except Timeout:  # in the same order, two runs would each extract the same images at the same time
+            batches = random.Random().sample(batches, len(batches))
+        try:
+            self._extract_in_order(batches)
+        finally:
+            first.release()
+
+    def _extract_in_order(self, batches: list[list[int]]) -> None:
         quiet = not batches or ranks.rank() > 0 or not log.isEnabledFor(logging.INFO)
         with tqdm(total=sum(map(len, batches)), desc="features", unit="image", disable=quiet or None) as bar:
             for batch, pixels in zip(

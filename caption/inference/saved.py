@@ -22,7 +22,7 @@ from caption.model.encoders.backbones import OWN
 from caption.text.vocabulary import Vocabulary
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
-DEFAULT_MODEL = "flickr8k-soft"
+DEFAULT_MODEL = "general"
 BEST = "best.safetensors"
 
 

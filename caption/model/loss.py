@@ -54,10 +54,10 @@ def teach(
         loss = loss + settings.coverage * (unseen**2).sum()
     if estimator is not None:
         gains = partial(_gains, decoder, batch, outputs, seen, memory, state)
-        chances = {name: getattr(seen, name) for name in ("log_prob", "entropy")}
-        real = replace(
-            seen, **{name: captions.masked(one) for name, one in chances.items() if one is not None}
+        log_prob, entropy = (
+            None if one is None else captions.masked(one) for one in (seen.log_prob, seen.entropy)
         )
+        real = replace(seen, log_prob=log_prob, entropy=entropy)
         term, more = estimator(Lesson(batch, real, right, gains, done, total))
         loss, measures = loss + term, measures | more
     return Taught(loss * batch.weight, measures, log_probs, seen)

@@ -39,7 +39,7 @@ def comparison_figure(
     """In a figure of its own, or as wide as the given axes."""
     if axes is not None:
         width = axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi
-    own = axes or Figure(dpi=DPI, facecolor="white", layout="none").add_axes((0, 0, 1, 1))
+    own = axes or Figure(dpi=DPI, facecolor="white").add_axes((0, 0, 1, 1))
     own.set_axis_off()
     side = (width + GAP) / (1 + max(len(block.words) for block in blocks)) - GAP
     y = 0.0
@@ -63,6 +63,7 @@ def comparison_figure(
     figure = own.get_figure(root=True)
     assert figure is not None
     if axes is None:
+        figure.set_layout_engine("none")
         figure.set_size_inches(width, y + GAP)
     return figure
 

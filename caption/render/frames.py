@@ -82,7 +82,7 @@ def word_boxes(maps: Maps, look: Look = USUAL) -> np.ndarray | None:
         return None
     used = maps.used.reshape(len(maps.words), -1)
     chosen = maps.layout.boxes[used.argmax(axis=1), None]
-    return chosen if maps.sentinel is None else np.where(used.any(axis=1)[:, None, None], chosen, NOWHERE)
+    return chosen if maps.sentinel is None else np.where(used.max(axis=1)[:, None, None] > 0, chosen, NOWHERE)
 
 
 def sentinel_shares(maps: Maps, look: Look = USUAL) -> list[str]:

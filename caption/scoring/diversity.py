@@ -35,11 +35,10 @@ def diversity(
     pairs = [
         (text, [*own[:n], *own[n + 1 :]]) for own in captions if len(own) > 1 for n, text in enumerate(own)
     ]
-    overlap = (
-        {"mbleu4": image_statistics(*map(list, zip(*pairs, strict=True)), tokeniser).scores()["bleu4"]}
-        if pairs
-        else {}
-    )  # type: ignore
+    overlap = {}
+    if pairs:
+        texts, others = zip(*pairs, strict=True)
+        overlap["mbleu4"] = image_statistics(texts, others, tokeniser).scores()["bleu4"]
     return {
         **{f"div{n}": 100 * float(np.mean([distinct(own, n) for own in words])) for n in (1, 2)},
         **overlap,

@@ -87,7 +87,8 @@ def compare(
         meteor="meteor" in chosen if meteor is None else meteor, **options,
     )  # fmt: skip
     store, members, reads = None if features is None else Store(features), [], []
-    for file, mode in zip(files, modes or [options.get("mode")] * len(files), strict=True):
+    for number, file in enumerate(files):
+        mode = modes[number] if modes else options.get("mode")
         log.info(f"Evaluating {run_name(file)}")
         model = load(file, device).showing(map_layer, map_heads)
         reads.append(model.encoder.absent)

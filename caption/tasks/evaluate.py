@@ -110,7 +110,7 @@ def evaluate(
     split = choose_split(dataset, split)
     examples: Sequence[Example] = dataset.split(split)
     tables = detail_files(details)
-    guard([(output, "results")] * (output is not None) + tables, dataset_files(whole))  # type: ignore[operator]
+    guard(tables if output is None else [(output, "results"), *tables], dataset_files(whole))
     with joined(device) as device:
         captioner = open_model(model, device, ensemble, map_layer, map_heads)
         settings = captioner.search_settings(**options)

@@ -53,7 +53,7 @@ def figure(
     """Each model's maps of the chosen words on each image, in a new Matplotlib figure or in your `axes`."""
     images, given, look = list(several(paths)), listed(models), Look.of(style, show)
     texts = [attend] if isinstance(attend, str) else list(attend or ())
-    counts = {
+    counts: dict[str, tuple[Sequence | None, Sequence, str]] = {
         "--labels": (labels, given, "models"),
         "--modes": (modes, given, "models"),
         "--attend": (texts, images, "images"),

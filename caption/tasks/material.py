@@ -12,6 +12,7 @@ from caption.config.keywords import Reading
 from caption.config.settings import Settings
 from caption.data.dataset import Dataset, Example
 from caption.errors import CaptionError, warn
+from caption.features.brought.files import Item
 from caption.features.brought.store import Store
 from caption.tasks.inputs import Data, open_data
 from caption.tasks.supply import Brought, Supply
@@ -83,7 +84,8 @@ class Material:
 
     def brought(self, features: Paths, skip: bool) -> Brought:
         paths = _each("--features", features, len(self.parts))
-        stores, items = {path: Store(path) for path in dict.fromkeys(paths)}, {}
+        stores = {path: Store(path) for path in dict.fromkeys(paths)}
+        items: dict[Path, Item] = {}
         for part, path in zip(self.parts, paths, strict=True):
             items |= stores[path].match([*part.training, *part.validation], skip)
         return Brought(items)

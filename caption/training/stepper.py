@@ -1,9 +1,11 @@
 """One update of the weights, and the state that it carries from step to step."""
 
 import contextlib
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,9 +48,10 @@ class Stepper:
         self._last_gradient: Tensor | None = None
         self.module: nn.Module = objective
         if ranks.world() > 1:
-            self.module = DistributedDataParallel(
-                objective, broadcast_buffers=False, find_unused_parameters=True
-            )
+            # Buffers are alike already. The option that says so has had two names.
+            newer = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            unsynced: Any = {"forward_sync_buffers" if newer else "broadcast_buffers": False}
+            self.module = DistributedDataParallel(objective, static_graph=True, **unsynced)
 
     def _optimiser(self, learning_rate: float) -> torch.optim.Optimizer:
         settings = self.settings
@@ -120,7 +123,10 @@ class Stepper:
 
     def changing(self) -> dict[str, list[Tensor]]:
         """All that a step changes in place, by kind."""
-        kinds = {"weights": [*self.weights.values()], "averages": [*self.averaged.values()]}
+        kinds: dict[str, list[Tensor]] = {
+            "weights": [*self.weights.values()],
+            "averages": [*self.averaged.values()],
+        }
         kinds["buffers"] = [one for one in self.objective.buffers() if one.is_floating_point()]
         kinds["gradient"] = [] if self._last_gradient is None else [self._last_gradient]
         for state in self.optimiser.state.values():

@@ -95,6 +95,7 @@ def exercise(page, touch=False):
     assert names(page) == first
     settle(page)
     for panel in page.locator(".item").first.locator(".panel:has(.word)").all():
+        panel.locator("canvas").click()  # lets go of the word that the last panel lit in this one
         plain, last = picture(panel), panel.locator(".word").last
         last.tap() if touch else last.hover()
         assert picture(panel) != plain

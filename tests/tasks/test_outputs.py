@@ -217,7 +217,7 @@ def test_a_file_that_a_reader_holds_as_on_windows_does_not_end_the_run(
 
     scores = iter(range(9))
     monkeypatch.setattr(
-        "caption.training.loop.score_captions", lambda *_: {"cider": next(scores), "bleu4": 0}
+        "caption.training.validation.score_captions", lambda *_: {"cider": next(scores), "bleu4": 0}
     )
     with monkeypatch.context() as patch, pytest.warns(CaptionWarning, match="Another program has .* open"):
         patch.setattr(Path, "replace", refusing)

@@ -26,7 +26,7 @@ def torchrun(script, *arguments):
     done = subprocess.run(
         [sys.executable, *launcher, ROOT / script, *arguments], capture_output=True, text=True, timeout=300
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
     return done.stdout
 
 

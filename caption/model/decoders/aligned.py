@@ -73,7 +73,7 @@ class Output(nn.Linear):
 
 class Evidence(nn.Linear):
     def __init__(self, lexicon: Lexicon) -> None:
-        super().__init__(*lexicon.vectors.shape[::-1], bias=False)
+        super().__init__(lexicon.vectors.shape[1], len(lexicon.vectors), bias=False)
         self.lexicon = [lexicon]
         self.weight.data *= 0.1
 

@@ -76,9 +76,10 @@ class Committee(Decoder):
     ) -> tuple[Tensor, Glimpse]:
         log_probs, glimpses, posteriors = [], [], []
         for member, own, first in zip(self.members, memory.extras["each"], state.each, strict=True):
-            step = (*member.force(own, first, captions), own, captions.tokens)
+            output, glimpse = member.force(own, first, captions)
+            step = (output, glimpse, own, captions.tokens)
             log_probs.append(member.log_probs(*step))
-            glimpses.append(step[1])
+            glimpses.append(glimpse)
             if self.has_posterior(memory.mode):
                 posteriors.append(member.posterior(*step, captions.targets))
         every = torch.stack(log_probs)

@@ -29,7 +29,7 @@ from caption.model.kernels.dropout import dropout
 from caption.model.records import Glimpse, Memory, State
 from caption.model.rows import Rows
 
-attention = functional.scaled_dot_product_attention
+attention: Callable[..., Tensor] = functional.scaled_dot_product_attention
 
 
 class Cache(State):
