@@ -3,8 +3,8 @@
     python benchmarks/significance.py [--trials 2000]
 
 An image's CIDEr is its difficulty, which all runs share, plus the run's own luck on it, plus the run's luck overall.
-The first two have the deviations of `soft`'s seeds on Flickr8k's 1,000 test images. Overall luck adds nothing to those
-runs' spread of about 1 point; the second case adds 5, as between briefly trained runs.
+The first two have the deviations of `soft`'s seeds on Flickr8k's 1,000 test images. They make a spread of 0.8 over
+seeds, as those runs have; the second case adds overall luck of 5, as between briefly trained runs.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import numpy as np  # noqa: E402
 from caption.render.tables import markdown_table  # noqa: E402
 from caption.scoring.bootstrap import contrast, draws, p_value  # noqa: E402
 
-IMAGES, DIFFICULTY, ON_AN_IMAGE, GAP = 1000, 48.0, 30.0, 3.0
+IMAGES, DIFFICULTY, ON_AN_IMAGE, GAP = 1000, 50.0, 25.0, 3.0
 
 
 def main() -> None:

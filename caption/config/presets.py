@@ -74,7 +74,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "soft": {"readout": "soft"},
     "hard": {**LARGE, **HARD, "dropout": 0.25, "epochs": 8},
     "hard-matched": HARD,
-    "best": {**ALIGNED, "epochs": 6, "scst_epochs": 3, "scst_learning_rate": 3e-4},
+    "best": {**ALIGNED, "epochs": 5, "scst_epochs": 3, "scst_learning_rate": 3e-4},
     "general": {**ALIGNED, "epochs": 4},
     "dinov2": {
         **LARGE,

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -120,6 +120,7 @@ class CachedFeatures:
     inputs = annotations
 
 
+@runtime_checkable
 class Features(Protocol):
     def annotations(self, indices: Sequence[int]) -> Tensor | Annotations:
         """Of these images: regions, or a grid [B, R, C, D]."""

@@ -12,7 +12,7 @@ from caption.base import atomic
 from caption.base.maps import Maps
 from caption.errors import CaptionError
 from caption.render.fonts import lettering
-from caption.render.frames import frames, note, photograph, sentinel_shares
+from caption.render.frames import frames, labels, note, photograph
 from caption.render.looks import USUAL, Look
 from caption.render.paints import MARK
 
@@ -30,11 +30,7 @@ def save_gif(maps: Maps, path: Path | str, look: Look = USUAL) -> None:
         maps, round(SIDE * min(1, math.sqrt(100 / max(1, len(maps.words)))))
     )  # bounds the memory
     width = max(photo.width, NARROWEST)
-    words = [
-        f"{word} ({share})" if share else word
-        for word, share in zip(maps.words, sentinel_shares(maps, look), strict=True)
-    ]
-    sentence = _laid_out(words or ["(empty caption)"], width)
+    sentence = _laid_out(labels(maps, look) or ["(empty caption)"], width)
     remark = _Word.of(f"{maps.model[:30]}: " * bool(maps.model) + note(maps, look), 11, width)
     lit = frames(maps, photo, look) or [photo]
     pictures = [_labelled(frame, width, sentence, index, remark) for index, frame in enumerate(lit)]

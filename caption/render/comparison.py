@@ -10,7 +10,7 @@ from PIL import Image
 
 from caption.base.maps import Maps
 from caption.render.fonts import fonts_for, width_in_letters
-from caption.render.frames import FULL, frames, photograph, sentinel_shares, shows_posterior, word_boxes
+from caption.render.frames import FULL, frames, labels, photograph, shows_posterior, word_boxes
 from caption.render.lettering import LETTER, QUIET, colour_bar, shorten, wrap, write
 from caption.render.looks import USUAL, Look
 
@@ -88,7 +88,7 @@ def _row(
     photo = photograph(maps, round(side * DPI * 1.5))
     wide = min(side, TALLEST * side * photo.width / photo.height)
     high = wide * photo.height / photo.width
-    lit, shares = frames(maps, photo, look), sentinel_shares(maps, look)
+    lit, named = frames(maps, photo, look), labels(maps, look)
     _place(axes, photo, 0, y, wide, high)
     for column, word in enumerate(words, 1):
         x, said = column * (side + GAP), word in maps.words
@@ -104,7 +104,7 @@ def _row(
             write(
                 axes, x + wide / 2, y + high / 2 + LINE / 4, *fonts_for("not said"), SIZE - 1, QUIET, "center"
             )
-        text, fonts = fonts_for(f"{word} {shares[maps.words.index(word)]}".strip() if said else word)
+        text, fonts = fonts_for(named[maps.words.index(word)] if said else word)
         size = max(4.0, min(SIZE, side / (LETTER * max(1, width_in_letters(text)))))
         write(
             axes,

@@ -9,7 +9,7 @@ from caption.base.maps import WHOLE, Box, Maps
 from caption.data.images import load_image
 from caption.errors import CaptionError, warn
 from caption.render.looks import USUAL, Look
-from caption.render.paints import MARK, PATH, paint
+from caption.render.paints import FAINT, MARK, PATH, paint
 
 NOWHERE = (-4.0, -4.0, -3.0, -3.0)  # the box of a word that chose the sentinel: outside the picture
 FRAMED = 3  # regions at most that are outlined for a word
@@ -64,13 +64,11 @@ def lights(maps: Maps, look: Look = USUAL) -> np.ndarray:
         np.nan_to_num(np.asarray(shown, np.float32), nan=0, posinf=0).clip(min=0).reshape(len(maps.words), -1)
     )
     locations = weights.shape[1]
-    # What a sentinel took is not shared out again, so a word that hardly looked stays dark.
-    times = (
-        locations
-        * weights
-        / (np.maximum(weights.sum(1, keepdims=True), 1e-30) if maps.sentinel is None else 1)
-    )
-    return (np.log(np.maximum(times, 1)) / math.log(max(2, min(FULL, locations)))).clip(max=1)
+    totals = weights.sum(1, keepdims=True)
+    times = locations * weights / np.maximum(totals, 1e-30)
+    levels = (np.log(np.maximum(times, 1)) / math.log(max(2, min(FULL, locations)))).clip(max=1)
+    # A word that hardly looked stays dark. The root keeps the usual tenth or fifth of a look in sight.
+    return levels if maps.sentinel is None else levels * np.sqrt(totals.clip(max=1))
 
 
 def word_boxes(maps: Maps, look: Look = USUAL) -> np.ndarray | None:
@@ -92,6 +90,12 @@ def sentinel_shares(maps: Maps, look: Look = USUAL) -> list[str]:
     shown = maps.posterior if shows_posterior(maps, look) else None
     shares = maps.sentinel if shown is None else 1 - shown.reshape(len(shown), -1).sum(1)
     return [f"{share:z.0%}" for share in shares]
+
+
+def labels(maps: Maps, look: Look = USUAL) -> list[str]:
+    """The words, each with any share of the sentinel."""
+    shares = sentinel_shares(maps, look)
+    return [f"{word} ({share})" if share else word for word, share in zip(maps.words, shares, strict=True)]
 
 
 def frames(maps: Maps, photo: Image.Image, look: Look = USUAL) -> list[Image.Image]:
@@ -122,7 +126,7 @@ def frames(maps: Maps, photo: Image.Image, look: Look = USUAL) -> list[Image.Ima
     if boxes is None and not layout.grid:
         for frame, own in zip(result, lights(maps, look), strict=True):
             for region in np.argsort(-own, kind="stable")[:FRAMED]:
-                if own[region] >= own.max() / 2 > 0:
+                if own[region] >= own.max() / 2 >= FAINT / 510:
                     edges = _inside(_pixels(layout.boxes[region], view))
                     ImageDraw.Draw(frame).rectangle(
                         edges, outline=MARK, width=line if own[region] == own.max() else max(1, line // 2)

@@ -12,7 +12,7 @@ from PIL import Image
 from caption.base.maps import Maps
 from caption.render.figures import figure_bytes, save_figure
 from caption.render.fonts import fonts_for, width_in_letters
-from caption.render.frames import FULL, frames, note, photograph, sentinel_shares, word_boxes
+from caption.render.frames import FULL, frames, labels, note, photograph, word_boxes
 from caption.render.lettering import LETTER, QUIET, colour_bar, shorten, wrap, write
 from caption.render.looks import USUAL, Look
 
@@ -52,9 +52,7 @@ def overlay_figure(maps: Maps, look: Look = USUAL) -> Figure:
     remark, font = fonts_for(f"{shorten(maps.model, 30)}: " * bool(maps.model) + note(maps, look))
     size = min(9.0, (width - 2 * MARGIN) / (0.85 * LETTER * width_in_letters(remark)))
     write(axes, MARGIN, MARGIN + LINE * (len(lines) + 0.45), remark, font, size, QUIET)
-    for index, (panel, word, share) in enumerate(
-        zip(panels, ["", *maps.words], ["", *sentinel_shares(maps, look)], strict=True)
-    ):
+    for index, (panel, word) in enumerate(zip(panels, ["", *labels(maps, look)], strict=True)):
         x = MARGIN + index % columns * cell_wide
         y = top + index // columns * cell_high + LABEL * shrink
         axes.imshow(
@@ -62,11 +60,9 @@ def overlay_figure(maps: Maps, look: Look = USUAL) -> Figure:
         )
         if word:
             label, font = fonts_for(word)
-            room = (cell_wide - GAP - 0.4 * shrink * bool(share)) / LETTER
+            room = (cell_wide - GAP) / LETTER
             size = max(5.0, min(12 * shrink, room / max(1, width_in_letters(label))))
             write(axes, x, y - 0.07 * shrink, shorten(label, round(room / size)), font, size)
-        if share:
-            write(axes, x + wide, y - 0.07 * shrink, *fonts_for(share), 10 * shrink, QUIET, "right")
     if scaled:
         _scale(axes, MARGIN, height - MARGIN, look, min(FULL, maps.attention[0].size))
     axes.set(xlim=(0, width), ylim=(height, 0), aspect="auto")

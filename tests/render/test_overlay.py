@@ -2,6 +2,7 @@ import dataclasses
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -195,3 +196,14 @@ def test_drawing_imports_neither_torch_nor_pyplot():
         "assert not {'torch', 'matplotlib.pyplot'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_a_sentinel_dims_its_words_and_is_named():
+    plain = maps(cells=[(0, 0), (1, 1)])
+    left = np.array([1.0, 0.25])[:, None, None]
+    adaptive = replace(plain, attention=plain.attention * left, extras={"sentinel": 1 - left.ravel()})
+    np.testing.assert_allclose(frames.lights(adaptive), frames.lights(plain) * [[1], [0.5]], atol=1e-5)
+    assert frames.labels(adaptive) == [f"{plain.words[0]} (0%)", f"{plain.words[1]} (75%)"]
+    chosen = replace(adaptive, mode="argmax", used=plain.attention * (left == 1))
+    boxed, none = (np.asarray(one) for one in frames.frames(chosen, frames.photograph(plain, 80)))
+    assert (boxed == frames.MARK).all(-1).any() and not (none == frames.MARK).all(-1).any()

@@ -135,7 +135,7 @@
     const ranked = entry.locations
       .map((box, index) => [weights.charCodeAt(word * entry.locations.length + index), box])
       .sort((a, b) => b[0] - a[0]);
-    for (const [level, box] of ranked.slice(0, 3).filter(([own]) => own && own >= ranked[0][0] / 2)) {
+    for (const [level, box] of ranked.slice(0, 3).filter(([own]) => ranked[0][0] >= paint.faint && own >= ranked[0][0] / 2)) {
       context.lineWidth = level === ranked[0][0] ? line : line / 2;
       context.strokeRect(...place(box, view));
     }
