@@ -43,6 +43,8 @@ def write(kind, folder, arrays):
         lines = [
             tsv_line(name, *own, str if "python 3" in kind else bytes.decode) for name, own in arrays.items()
         ]
+        if "quoted" in kind:
+            lines = ['"' + line.replace("\t", '"\t"') + '"\t' for line in lines]
         if "parts" in kind:
             for part in range(2):
                 (folder / f"train.tsv.{part}").write_text("\n".join(lines[part::2]))
@@ -75,7 +77,18 @@ def served(path, examples):
 @pytest.mark.parametrize("width", [7, 300])
 @pytest.mark.parametrize(
     "kind",
-    ["tsv", "tsv header", "tsv python 3", "tsv parts", "npz", "safetensors", "parent", "prefix", "att"],
+    [
+        "tsv",
+        "tsv header",
+        "tsv python 3",
+        "tsv parts",
+        "tsv quoted",
+        "npz",
+        "safetensors",
+        "parent",
+        "prefix",
+        "att",
+    ],
 )
 def test_every_layout_gives_the_same_regions(kind, width, tmp_path):
     arrays = {number: regions(number, width) for number in (42, 7, 1000, 5)}

@@ -23,7 +23,8 @@ SUFFIXES = (".npy", ".npz", ".safetensors")
 VALUES = ("feat", "z", "features", "x")
 BOXES = ("boxes", "bbox", "box")
 _HEAD = 4096  # bytes of the values that stand for them all in a digest
-_FIELDS = re.compile(rb"(?:\xef\xbb\xbf)?([^\t\n]+)\t(\d+)(?:\.0*)?\t(\d+)(?:\.0*)?\t(\d+)\t")
+_FIELDS = re.compile(rb'(?:\xef\xbb\xbf)?"?([^\t\n"]+)"?\t' + rb'"?(\d+)(?:\.0*)?"?\t' * 3)
+_OPENING = re.compile(rb"\"?(?:b')?")  # Python 3's csv module wraps bytes in b'...'
 _LAYOUT = "image_id, image_w, image_h, num_boxes, boxes and features, with tabs between"
 
 
@@ -74,25 +75,20 @@ def tsv_items(path: Path) -> Iterator[tuple[str, Callable[[], Item]]]:
                 raise CaptionError(f"{path}, line {line}, is not a row of features: {_LAYOUT}.")
             start = end + 1
             continue
-        count, boxes = int(fields[4]), start + fields.end()
-        values = data.find(b"\t", boxes) + 1
+        count, boxes = int(fields[4]), _opened(data, start + fields.end())
+        between = data.find(b"\t", boxes)
+        values = _opened(data, between + 1)
         end = values + 4 * -(-4 * count * width // 3)
-        if not (
-            width
-            and data[end : end + 1] in (b"\r", b"\n")
-            and b"\t" not in data[end - 1000 : end]
-            and data[end - 1] > 32
-        ):
+        if not (width and re.fullmatch(rb"[^\t\r\n]+[\r\n]", data[max(values, end - 1000) : end + 1])):
             end = _line_end(data, values)
         tail = data[max(values, end - 8) : end]
-        last = end - (len(tail) - len(tail.rstrip(b"\r'= ")))
-        size = (last - values - 2 * (data[values : values + 2] == b"b'")) * 3 // 4
-        if not count or values <= boxes or size <= 0 or size % (4 * count):
+        size = (end - values - len(tail) + len(tail.rstrip(b"\r\t'\"= "))) * 3 // 4
+        if not count or between < 0 or size <= 0 or size % (4 * count):
             raise CaptionError(
                 f"{path}, line {line}, is cut short, or does not hold {count} vectors of float32."
             )
         width = size // (4 * count)
-        spans = (slice(boxes, values - 1), slice(values, end))
+        spans = (slice(boxes, between), slice(values, end))
         load = partial(_tsv_row, data, spans, count, (int(fields[2]), int(fields[3])))
         head = _digest(data[values : min(end, values + _HEAD)])
         yield (
@@ -102,14 +98,19 @@ def tsv_items(path: Path) -> Iterator[tuple[str, Callable[[], Item]]]:
         start = _line_end(data, end) + 1
 
 
+def _opened(data: mmap.mmap, start: int) -> int:
+    """Where the base64 of the field at `start` begins."""
+    opening = _OPENING.match(data[start : start + 3])
+    return start + (opening.end() if opening else 0)
+
+
 def _line_end(data: mmap.mmap, start: int) -> int:
     end = data.find(b"\n", start)
     return len(data) if end < 0 else end
 
 
 def _tsv_row(data: mmap.mmap, spans: tuple[slice, slice], count: int, size: tuple[int, int]) -> Arrays:
-    """Python 3's csv module wraps the base64 in b'...'."""
-    boxes, values = (np.frombuffer(base64.b64decode(data[span].removeprefix(b"b'")), "<f4") for span in spans)
+    boxes, values = (np.frombuffer(base64.b64decode(data[span]), "<f4") for span in spans)
     return {"values": values.reshape(count, -1), "boxes": boxes.reshape(count, 4), "size": np.array(size)}
 
 
