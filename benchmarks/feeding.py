@@ -80,8 +80,9 @@ def measure(images: int, batch_size: int) -> dict[str, int]:
         gathered(range(CACHED))  # each row's checksum is tested once
         result["sent"] = loading(SimpleNamespace(inputs=gathered))
     reward = CiderReward(corpus.words)
+    others = corpus.words[::-1]
     return result | {
-        "reward": rate(lambda step: [reward(image, corpus.words[image - 1]) for image in step[1]], plan)
+        "reward": rate(lambda step: reward.of_batch(step[1], [others[image] for image in step[1]]), plan)
     }
 
 

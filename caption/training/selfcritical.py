@@ -45,12 +45,8 @@ class SelfCritical(Objective):
         decoder.eval()
         device = annotations.values.device
         drawn = sample(decoder, annotations, self.sampling)
-        rewards = torch.tensor(
-            [
-                self.reward(image, [[self.words[index] for index in ids] for ids in own])
-                for image, own in zip(batch.images, drawn, strict=True)
-            ]
-        )
+        texts = [[[self.words[index] for index in ids] for ids in own] for own in drawn]
+        rewards = torch.from_numpy(self.reward.of_batch(batch.images, texts)).float().view(-1, samples)
         advantage = (rewards - rewards.mean(1, keepdim=True)) * samples / (samples - 1)
 
         captions = (Captions.dense if runs_dense(self.settings, device) else Captions.pack)(drawn)

@@ -26,3 +26,15 @@ def test_bad_input():
         CiderReward([[[1]], []])
     with pytest.raises(CaptionError, match="no image -1"):
         CiderReward([[[1]], [[2]]])(-1, [[1]])
+
+
+def test_a_batch_scores_as_its_images_do_alone():
+    references = [
+        [text.split() for text in own] for own in (["a a dog runs", "a dog"], ["a cat sits"], ["one dog"])
+    ]
+    reward = CiderReward(references)
+    candidates = [[["a", "dog"], [], ["new", "a", "a", "a", "words"]], [["a", "cat"]], [["a", "dog", "runs"]]]
+    alone = [score for image, own in zip((0, 1, 0), candidates, strict=True) for score in reward(image, own)]
+    assert (
+        reward.of_batch([0, 1, 0], candidates).tolist() == pytest.approx(alone) and min(alone) == 0 < alone[2]
+    )
