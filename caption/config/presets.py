@@ -66,7 +66,7 @@ MARGINAL: dict[str, Any] = {
 ALIGNED: dict[str, Any] = {
     **MARGINAL,
     **{"encoder": "google/siglip-base-patch16-224", "decoder": "aligned", "feed": "nothing"},
-    **{"annotation_size": 192, "smoothing": 0.07, "entropy_weight": 0.05, "min_count": 3},
+    **{"annotation_size": 192, "smoothing": 0.07, "entropy_weight": 0.05, "min_count": 3, "no_repeat": 2},
 }
 SHAPE = ("embedding_size", "hidden_size", "attention_size", "annotation_size", *AS_PUBLISHED)
 

@@ -5,8 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
+from caption.config.registry import DECODERS
+from caption.config.settings import SearchSettings
 from caption.inference.checkpoint import read_checkpoint
-from caption.inference.saved import find_model, restore_model, stored_settings
+from caption.inference.saved import (
+    DEFAULT_MODEL,
+    find_model,
+    restore_model,
+    stored_settings,
+    stored_vocabulary,
+)
+from caption.model.search import search
 
 
 @pytest.mark.parametrize("readout", ["soft", "hard"])
@@ -22,3 +31,15 @@ def test_a_bundled_model_is_a_small_decoder_that_writes_sentences(readout):
     features = torch.randn(1, *model.encoder.shape, generator=torch.Generator().manual_seed(0)).relu()
     best = model.search(features, model.search_settings())[0][0]
     assert not best.cut_off and len(best.ids) >= 4 and "a" in model.text(best).split()
+
+
+def test_the_default_model_is_small_and_names_what_its_cells_resemble():
+    saved = read_checkpoint(find_model(DEFAULT_MODEL))
+    settings, vocabulary = stored_settings(saved), stored_vocabulary(saved)
+    assert saved.path.stat().st_size <= 25e6 and settings.encoder == "google/siglip-base-patch16-224"
+    decoder = DECODERS.build(settings, 768, len(vocabulary)).eval()
+    decoder.load_state_dict(saved.part("decoder."))
+    likeness = decoder.lexicon.vectors[vocabulary.ids["giraffe"]] @ decoder.heads[0]
+    cells = (decoder.centres[0] + 30 * likeness / likeness.norm()).expand(1, 14, 14, -1)
+    best = search(decoder, cells, SearchSettings(mode="marginal"))[0][0]
+    assert not best.cut_off and "giraffe" in " ".join(vocabulary.decode(best.ids))
