@@ -39,7 +39,8 @@ def test_the_default_model_is_small_and_names_what_its_cells_resemble():
     assert saved.path.stat().st_size <= 25e6 and settings.encoder == "google/siglip-base-patch16-224"
     decoder = DECODERS.build(settings, 768, len(vocabulary)).eval()
     decoder.load_state_dict(saved.part("decoder."))
-    likeness = decoder.lexicon.vectors[vocabulary.ids["giraffe"]] @ decoder.heads[0]
-    cells = (decoder.centres[0] + 30 * likeness / likeness.norm()).expand(1, 14, 14, -1)
-    best = search(decoder, cells, SearchSettings(mode="marginal"))[0][0]
-    assert not best.cut_off and "giraffe" in " ".join(vocabulary.decode(best.ids))
+    for word in ("giraffe", "pizza"):
+        likeness = decoder.lexicon.vectors[vocabulary.ids[word]] @ decoder.heads[0]
+        cells = (decoder.centres[0] + 8 * likeness / likeness.norm()).expand(1, 14, 14, -1)
+        best = search(decoder, cells, SearchSettings.of(settings))[0][0]
+        assert {"giraffe", "pizza"} & set(vocabulary.decode(best.ids)) == {word}
