@@ -56,7 +56,14 @@ class BahdanauOptions(RecurrentOptions):
 
 
 class LuongOptions(RecurrentOptions):
-    input_feeding: bool = setting(True, "feed what a word read to the next step (luong)")
+    input_feeding: bool = setting(
+        True,
+        "feed what a word read to the next step (luong)",
+        needs=(
+            "a --feed other than nothing",
+            lambda s: (s.readout, s.estimator, s.feed) != ("hard", "marginal", "nothing"),
+        ),
+    )
     feed: str = setting(
         "prior",
         "whose context the next step gets under marginal attention (luong)",
