@@ -39,6 +39,7 @@ def test_the_default_model_is_small_and_names_what_its_cells_resemble():
     assert saved.path.stat().st_size <= 25e6 and settings.encoder == "google/siglip-base-patch16-224"
     decoder = DECODERS.build(settings, 768, len(vocabulary)).eval()
     decoder.load_state_dict(saved.part("decoder."))
+    assert {"argmax", "sample", "expectation"} <= set(decoder.modes)  # 0.1.0's default took these
     for word in ("giraffe", "pizza"):
         likeness = decoder.lexicon.vectors[vocabulary.ids[word]] @ decoder.heads[0]
         cells = (decoder.centres[0] + 8 * likeness / likeness.norm()).expand(1, 14, 14, -1)

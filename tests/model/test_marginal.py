@@ -109,6 +109,18 @@ def test_each_mode_scores_and_reads_as_it_says(mode):
     )
 
 
+@pytest.mark.parametrize("decoder", ["bahdanau", "luong", "up-down", "adaptive", "aligned"])
+def test_by_expectation_it_is_the_soft_model_with_the_same_weights(decoder):
+    shared, images = {"decoder": decoder, "score": "general", "direct": True}, annotations(2)
+    marginal, soft = tiny_model(**MARGINAL | shared), tiny_model(**shared)
+    soft.decoder.load_state_dict(marginal.decoder.state_dict())
+    captions = [[["w0", "w2", "w1"]], [["w3"]]]
+    found, right = (model.follow(images, captions, "expectation") for model in (marginal, soft))
+    assert [one.log_prob for one in found] == pytest.approx([one.log_prob for one in right])
+    assert found[0].log_prob != pytest.approx(marginal.follow(images, captions, "marginal")[0].log_prob)
+    assert found[0].posterior is None
+
+
 def test_a_mode_that_the_model_lacks_is_refused():
     assert tiny_model(**MARGINAL).search_settings().mode == "marginal"
     with pytest.raises(CaptionError, match="no --mode joint.*argmax"):

@@ -28,7 +28,7 @@ class Marginal(Estimator):
     """The likelihood is exact, so autograd needs no help."""
 
     Options = EntropyOptions
-    modes = ("marginal", "joint", "argmax", "sample")
+    modes = ("marginal", "joint", "argmax", "sample", "expectation")
     training_mode = "marginal"
     summed = True
 

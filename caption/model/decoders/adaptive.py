@@ -74,7 +74,7 @@ class Adaptive(Recurrent):
         glimpse = replace(
             seen, weights=seen.weights[:, 1:], chosen=chosen, extras={SENTINEL: seen.weights[:, 0]}
         )
-        if attention.summed:
+        if self.mixes(memory):
             return torch.cat([hidden, sentinel, seen.used[:, :1]], -1), glimpse
         context = shares[:, :1] * sentinel + memory.ops.product(shares[:, 1:], memory.values, state.rows)
         return torch.cat([hidden, context], -1) if self.direct else hidden + context, glimpse
@@ -97,7 +97,7 @@ class Adaptive(Recurrent):
         return seen, torch.logaddexp(seen, unseen + (output[:, -1:] + TINY).log())
 
     def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
-        if self.attention.summed:
+        if self.mixes(memory):
             return self._mixed(output, glimpse, memory, rows)[1]
         return super().log_probs(output, glimpse, memory, rows)
 

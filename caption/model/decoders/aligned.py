@@ -189,6 +189,6 @@ class Aligned(Luong):
         return self.deep_logits(output) + self._whole(output, memory, rows)
 
     def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
-        if self.attention.summed:
+        if self.mixes(memory):
             return super().log_probs(output, glimpse, memory, rows)
         return memory.ops.log_softmax(self.logits(output) + self._whole(output, memory, rows))

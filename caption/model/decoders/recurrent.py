@@ -210,8 +210,12 @@ class Recurrent(Decoder):
         logits = self.deep_logits(output)
         return logits + self.evidence(self.drop(output[:, self.context_at])) if self.direct else logits
 
+    def mixes(self, memory: Memory) -> bool:
+        """Whether each location has its own softmax. By expectation, a marginal model is the direct one."""
+        return self.attention.summed and memory.mode != "expectation"
+
     def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
-        if not self.attention.summed:
+        if not self.mixes(memory):
             return super().log_probs(output, glimpse, memory, rows)
         mixture = memory.extras["mixture"]
         merged = mixture.best_log_probs if memory.mode == "joint" else mixture.log_probs
