@@ -75,6 +75,7 @@ def test_a_named_encoding_is_used(tmp_path):
     ("data", "encoding", "message"),
     [
         ("é\né\n".encode() + b"caf\xe9\n", None, "line 3.*--encoding"),
+        pytest.param(WESTERN.encode() * 50 + b"c.jpg,caf\xe9\n", None, "line 101", id="one damaged byte"),
         (b"ok\n\xff", "utf-8", "line 2"),
         (b"text", "klingon", "Unknown text encoding"),
         (b"text", "base64", "Unknown text encoding"),
