@@ -85,8 +85,11 @@ def segmented_differently(first: Sequence[Words], second: Sequence[Words]) -> bo
     sides = [[len(word) for words in side for word in words] for side in (first, second)]
     if not all(sides):
         return False
-    short, long = sorted(sum(lengths) / len(lengths) for lengths in sides)
-    return long > 2.5 * short and min(len(sides[0]) / len(first), len(sides[1]) / len(second)) < 2.5
+    (short, _), (long, tokens_each) = sorted(
+        (sum(lengths) / len(lengths), len(lengths) / len(texts))
+        for lengths, texts in zip(sides, (first, second), strict=True)
+    )
+    return long > 2.5 * short and tokens_each < 2.5
 
 
 def _nltk_bleu(candidates: list[Words], references: list[list[Words]]) -> dict[str, float]:

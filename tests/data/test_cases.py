@@ -293,6 +293,12 @@ def test_sides_that_are_segmented_differently_never_give_a_silent_zero(texts, tm
         assert caption.score(found, data, tokeniser="space")["bleu4"] < 1
 
 
+@pytest.mark.filterwarnings("error::caption.errors.CaptionWarning")
+def test_an_untrained_models_captions_are_not_taken_for_characters():
+    references = [["a brown dog runs through water"], ["children playing football outside"]]
+    assert metrics.score_captions(["a", "a a"], references)["bleu4"] < 1
+
+
 def test_other_languages(monkeypatch):
     monkeypatch.setattr(metrics, "meteor_score", lambda *_: 1.0)
     turkish = (
