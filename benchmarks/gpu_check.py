@@ -1,4 +1,4 @@
-"""Run the GPU tests and benchmarks, and print the table for docs/performance.md. It needs no data and no network.
+"""Run the GPU tests and benchmarks, and print the table for docs/gpu.md. It needs no data and no network.
 
     make gpu-check
 

@@ -186,13 +186,17 @@ class Request:
             for part in decoding_parts(settings):
                 part.check(settings)
         except CaptionError as error:
+            if (earlier := self.for_decoder("")) != self:
+                settings = earlier.over(base)
+                warn(f"{error} So --preset best stands for dinov2 here, as it did in 0.1.0.")
+                return settings
             if self.config:
                 raise CaptionError(f"{error} (Settings were read from {self.config}.)") from error
             raise
         return settings
 
     def for_decoder(self, decoder: str) -> "Request":
-        """For a model that exists. Before the aligned decoder, `best` was the recipe that is now `dinov2`."""
+        """Without the aligned decoder, `best` means what it did in 0.1.0: the recipe that is now `dinov2`."""
         earlier = self.preset == "best" and self.recipe and decoder != "aligned"
         return replace(self, recipe=PRESETS["dinov2"]) if earlier else self
 

@@ -9,6 +9,7 @@ from support import TINY, assert_same_weights, flags
 from torch.testing import assert_close
 
 import caption
+from caption.config.presets import resolve
 from caption.model.annotations import Annotations
 from caption.training.corpus import Corpus
 
@@ -108,3 +109,12 @@ def test_a_run_of_the_earlier_best_resumes_under_that_name(scenes, tmp_path):
     )
     assert len(caption.train(scenes, second.folder, preset="best", resume=True, epochs=2).history()) == 2
     assert caption.load(second.folder).settings.decoder == "bahdanau"
+
+
+@pytest.mark.parametrize("changes", [{"score": "dot"}, {"annotation_size": 0}])
+def test_settings_that_only_the_earlier_best_took_still_work(changes):
+    with pytest.warns(caption.CaptionWarning, match="stands for dinov2"):
+        assert resolve("best", changes=changes) == resolve("dinov2", changes=changes)
+    for preset, more in (("best", {"decoder": "aligned"}), ("general", {})):
+        with pytest.raises(caption.CaptionError, match="--decoder aligned needs"):
+            resolve(preset, changes=changes | more)
