@@ -15,7 +15,8 @@ from typing import Any
 
 import caption
 from caption.config.effect import inert
-from caption.config.presets import PAPER, resolve
+from caption.config.presets import PAPER
+from caption.config.request import resolve
 from caption.data.dataset import Dataset
 from caption.render.tables import markdown_table
 from caption.scoring.bootstrap import intervals

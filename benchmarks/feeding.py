@@ -23,15 +23,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
 
-from caption.base.prefetch import prefetch  # noqa: E402
-from caption.config.presets import resolve  # noqa: E402
-from caption.data.dataset import Example  # noqa: E402
-from caption.features.cache import FeatureCache  # noqa: E402
-from caption.features.resident import ResidentFeatures  # noqa: E402
-from caption.scoring.reward import CiderReward  # noqa: E402
-from caption.text.vocabulary import Vocabulary  # noqa: E402
-from caption.training.corpus import Corpus  # noqa: E402
-from caption.training.loop import Trainer  # noqa: E402
+from caption.base.prefetch import prefetch
+from caption.config.request import resolve
+from caption.data.dataset import Example
+from caption.features.cache import FeatureCache
+from caption.features.extraction import ResidentFeatures
+from caption.scoring.reward import CiderReward
+from caption.text.vocabulary import Vocabulary
+from caption.training.corpus import Corpus
+from caption.training.loop import Trainer
 
 WORDS, CACHED, SHAPE, SECONDS = 10_000, 2_000, (7, 7, 2048), 3.0
 

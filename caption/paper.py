@@ -73,7 +73,7 @@ class ShowAttendTell(nn.Module):
             nn.init.normal_(layer.weight, std=2 / layer.in_features**0.5)
 
     def start(self, a: Tensor) -> tuple[Tensor, State]:
-        """From the annotation vectors a [N, L, D]: W_a a, which no word changes, and the first state (section 3.1.2)."""
+        """From the annotations a [N, L, D]: W_a a, which no word changes, and the first state (section 3.1.2)."""
         mean = a.mean(1)
         return self.W_a(a), (self.init_h(mean), self.init_c(mean))
 
@@ -181,8 +181,8 @@ class Split:
         groups = [random.sample(group, len(group)) for group in by_length.values()]
         batches = [group[first : first + BATCH] for group in groups for first in range(0, len(group), BATCH)]
         for batch in tqdm(random.sample(batches, len(batches)), leave=False, disable=None):
-            images, captions = zip(*batch, strict=True)
-            yield self.annotations(images), torch.tensor(captions, device=self.device)
+            images, targets = zip(*batch, strict=True)
+            yield self.annotations(images), torch.tensor(targets, device=self.device)
 
 
 def train_epoch(

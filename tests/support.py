@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from caption.config.options import flag
-from caption.config.presets import resolve
 from caption.config.registry import MECHANISMS
+from caption.config.request import resolve
 from caption.config.settings import settings_from
 from caption.errors import CaptionError
 from caption.features.encoder import Encoder

@@ -14,9 +14,10 @@ from support import SMALL
 import caption
 from caption import PRESETS, CaptionWarning, Settings
 from caption.config.effect import inert
-from caption.config.presets import resolve
 from caption.config.registry import MECHANISMS
-from caption.model.batches import make_batch, sampling_chance
+from caption.config.request import resolve
+from caption.model.attention.hard import sampling_chance
+from caption.model.batches import make_batch
 from caption.text.vocabulary import END
 from caption.training.phases import PHASES
 from caption.training.stepper import Stepper

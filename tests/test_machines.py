@@ -4,10 +4,9 @@ import pytest
 import torch
 from support import SMALL
 
-from caption import CaptionError, CaptionWarning, Settings
+from caption import CaptionError, CaptionWarning, Settings, devices
+from caption.devices import pick_device
 from caption.features.encoder import Encoder, averaged
-from caption.model.devices import pick_device
-from caption.tasks import processes
 
 
 @pytest.fixture
@@ -40,7 +39,7 @@ def test_a_gpu_that_torch_no_longer_supports_is_named(gpus):
 def test_each_rank_touches_only_its_own_gpu(gpus, monkeypatch):
     for name, value in {"LOCAL_RANK": 1, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}.items():
         monkeypatch.setenv(name, str(value))
-    with pytest.raises(CaptionError, match="cuda:1"), processes.joined("cuda"):
+    with pytest.raises(CaptionError, match="cuda:1"), devices.joined("cuda"):
         pass
     assert gpus == ["cuda:1"]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
@@ -49,11 +48,11 @@ def test_each_rank_touches_only_its_own_gpu(gpus, monkeypatch):
         ("mps", "--device cpu"),
         ("cuda:0", "its own"),
     ):
-        with pytest.raises(CaptionError, match=message), processes.joined(device):
+        with pytest.raises(CaptionError, match=message), devices.joined(device):
             pass
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert processes._own("auto") == "cpu"
+    assert devices._own("auto") == "cpu"
 
 
 def test_extraction_halves_its_batch_when_memory_runs_out():

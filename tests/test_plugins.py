@@ -13,8 +13,8 @@ from support import ROOT, TINY, assert_same_weights, flags
 import caption
 from caption import CaptionError, CaptionWarning
 from caption.config.plugins import load_plugin
-from caption.config.presets import resolve
 from caption.config.registry import TABLES
+from caption.config.request import resolve
 
 GRU = ROOT / "examples/gru.py"
 

@@ -9,7 +9,16 @@ import inspect
 import pkgutil
 
 import pytest
-from support import ROOT
+import torch
+from support import CAPTIONS, ROOT, annotations, tiny_model
+
+import caption
+
+# Members of 0.1.0's classes that 0.2.0 took away or gave another meaning. docs/architecture.md names them.
+CHANGED = (
+    *("Decoder.", "State.", "Objective.", "Readout.keys", "Mean.keys", "Soft.keys", "Reinforce.forward"),
+    *("Words.split", "Glimpse.join", "Member.words", "Backbone.stages", "ObjectiveSettings.dropout"),
+)
 
 
 def fault(module, entry):
@@ -41,4 +50,28 @@ def test_every_public_name_is_there_and_takes_its_arguments(release):
         module, *entries = line.split()
         importlib.import_module(module)
         faults |= {f"{module} {entry}": cause for entry in entries if (cause := fault(module, entry))}
-    assert not faults, "\n".join(map(str, faults.items()))
+    assert not {
+        entry for entry in faults if release != "0.1.0" or not entry.split()[1].startswith(CHANGED)
+    }, "\n".join(map(str, faults.items()))
+
+
+def test_a_loop_written_against_the_first_release():
+    from caption.model.forcing import Captions, force
+    from caption.model.scores import SCORES
+    from caption.training.likelihood import plain
+
+    from caption.config import Settings, flag
+    from caption.model.decoders import DECODERS, READOUTS
+
+    assert Settings is caption.Settings and flag("a_b") == "--a-b"
+    assert (
+        "luong" in DECODERS
+        and issubclass(SCORES["dot"], caption.Score)
+        and READOUTS["hard"].__name__ == "Hard"
+    )
+    model, packed = tiny_model(readout="hard"), Captions.pack(CAPTIONS)
+    ops = model.ops()
+    outputs, seen = force(model.decoder, *model.decoder.start(annotations(), ops, "expectation"), packed)
+    logits = model.decoder.logits(outputs, ops, dropout=False)
+    right = torch.nn.functional.cross_entropy(logits, packed.targets, reduction="none")
+    torch.testing.assert_close((plain(logits, packed.targets, 0)[0], seen.used), (right, seen.weights))

@@ -1,7 +1,7 @@
 import pytest
 
 from caption import CaptionError
-from caption.config.presets import resolve
+from caption.config.request import resolve
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from caption.cli import flags
 from caption.cli.printing import print_line
 
 if TYPE_CHECKING:
-    from caption.render.records import Report
+    from caption.render.contents import Report
 
 USAGE = "MODEL... --data PATH --out FILE.html"
 

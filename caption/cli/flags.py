@@ -7,15 +7,41 @@ from typing import Any
 
 import shtab
 
+from caption.config import parts
 from caption.config.options import Group, flag
-from caption.config.parts import MapOptions
-from caption.config.registry import TABLES, added_parts
-from caption.config.settings import GROUPS, MODES, SearchSettings
+from caption.config.presets import RECIPES
+from caption.config.registry import MECHANISMS, TABLES, added_parts
+from caption.config.settings import (
+    MODES,
+    EncoderSettings,
+    LossSettings,
+    SearchSettings,
+    Settings,
+    TextSettings,
+    TrainingSettings,
+)
+from caption.render.export import COLUMNS
 from caption.render.looks import SHOWN, STYLES
-from caption.render.pasting import COLUMNS
 
 Options = argparse.ArgumentParser
 MODEL = "a run's folder, a saved model, or a bundled one (general, flickr8k-soft, flickr8k-hard)"
+SECTIONS: dict[str, type[Group]] = {
+    "training": TrainingSettings,
+    "text": TextSettings,
+    "encoder": EncoderSettings,
+    "LSTM decoder": parts.BahdanauOptions,
+    "concat score": parts.ConcatOptions,
+    "loss": LossSettings,
+    "hard attention": parts.SamplingOptions,
+    "REINFORCE": parts.ReinforceOptions,
+    "Luong decoder": parts.LuongOptions,
+    "aligned decoder": parts.AlignedOptions,
+    "Transformer": parts.TransformerOptions,
+    "local window": parts.MonotonicOptions,
+    "glimpse": parts.GlimpseOptions,
+    "search": SearchSettings,
+}
+PRESET_LINES = "presets:\n" + "\n".join(f"  {name:21}{line}" for name, (line, _) in RECIPES.items())
 
 
 def path(parser: Options, name: str, metavar: str, doc: str, **more: Any) -> None:
@@ -32,13 +58,17 @@ def settings(parser: Options, title: str, specs: Iterable[Field], defaults: bool
         doc, choices = spec.metadata["doc"], spec.metadata["choices"]
         doc += f" {', '.join(TABLES[spec.name])}" if spec.name in TABLES else ""
         doc += f" (default: {spec.default})" if defaults and spec.default != "" else ""
-        doc = doc.replace("%", "%%")
+        doc, names = (
+            doc.replace("%", "%%"),
+            dict.fromkeys([flag(spec.name), f"--{spec.name.replace('_', '-')}"]),
+        )
         if isinstance(spec.default, bool):
-            section.add_argument(flag(spec.name), action=argparse.BooleanOptionalAction, help=doc)
+            section.add_argument(*names, dest=spec.name, action=argparse.BooleanOptionalAction, help=doc)
         else:
             metavar = None if choices else {int: "N", float: "X", str: "NAME"}[type(spec.default)]  # type: ignore[index]
             section.add_argument(
-                flag(spec.name),
+                *names,
+                dest=spec.name,
                 type=str.lower if choices else type(spec.default),
                 choices=choices or None,
                 metavar=metavar,
@@ -62,7 +92,7 @@ def features_option(parser: Options, **more: Any) -> None:
 
 
 def map_options(parser: Options) -> None:
-    settings(parser, "a Transformer's map", fields(MapOptions), defaults=False)
+    settings(parser, "a Transformer's map", fields(parts.MapOptions), defaults=False)
 
 
 def ensemble_option(parser: Options) -> None:
@@ -135,9 +165,13 @@ def table_options(parser: Options) -> None:
 
 
 def training_settings(parser: Options, without: Iterable[str] = ()) -> None:
-    groups: dict[str, type[Group]] = {str(group.__doc__): group for group in GROUPS}
-    groups |= {f"{kind} {name}": part.Options for (kind, name), part in added_parts().items()}
-    listed = set(without)
-    for title, group in groups.items():
-        settings(parser, title, [spec for spec in fields(group) if spec.name not in listed])
+    """Each is listed under the first part that uses it."""
+    added = {f"{kind} {name}": part.Options for (kind, name), part in added_parts().items()}
+    settings(parser, "mechanism", [spec for spec in fields(Settings) if spec.name in MECHANISMS])
+    listed = {*without, *MECHANISMS}
+    for title, group in (SECTIONS | added).items():
+        own = [spec for spec in fields(group) if spec.name not in listed]
+        if title in added:  # what a plugin declares is shown even in the short help
+            parser.brief.update(vars(group).get("__annotations__", ()))  # type: ignore[attr-defined]
+        settings(parser, title, own)
         listed.update(group.names())

@@ -9,9 +9,9 @@ import shtab
 
 from caption import __version__
 from caption.cli import compare, data, demo, describe, evaluate, figure, score, study, train
-from caption.cli.flags import path
+from caption.cli.flags import PRESET_LINES, path
 
-# Each module has a docstring, a USAGE, `add_flags` and `run`.
+# Each module has a docstring, a USAGE, `add_flags` and `run`. One that trains also has a BRIEF and an EXAMPLE.
 MODULES: dict[str, Any] = {
     "data": data,
     "train": train,
@@ -31,6 +31,19 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+        self.brief: set[str] = set()  # if there are any, the only options that --help shows
+
+    def format_help(self) -> str:
+        if not self.brief:
+            return super().format_help()
+        formatter = self._get_formatter()
+        formatter.add_usage(self.usage, [], [])
+        formatter.add_text(self.description)
+        formatter.start_section("options")
+        formatter.add_arguments([action for action in self._actions if action.dest in self.brief])
+        formatter.end_section()
+        formatter.add_text(self.epilog)
+        return formatter.format_help()
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
@@ -43,6 +56,12 @@ class Parser(argparse.ArgumentParser):
                 f"unknown option or argument {rest[0]}." + (f" Did you mean {near[0]}?" if near else "")
             )
         return parsed, rest
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: Any, *_: Any) -> None:  # type: ignore[override]
+        print(argparse.ArgumentParser.format_help(parser), end="")
+        parser.exit()
 
 
 def _plugin_flag(parser: argparse.ArgumentParser) -> None:
@@ -65,6 +84,11 @@ def build_parser() -> Parser:
     for name, module in MODULES.items():
         doc, usage = module.__doc__, f"%(prog)s {module.USAGE} [options]"
         command = commands.add_parser(name, help=doc, description=doc, prog=f"caption {name}", usage=usage)
+        if hasattr(module, "BRIEF"):
+            command.add_argument("--help-all", action=_HelpAll, nargs=0, help="show every option")
+            command.brief.update(module.BRIEF, ["help_all"])
+            command.epilog = f"{PRESET_LINES}\n\nexample:\n  {module.EXAMPLE}"
+            command.formatter_class = argparse.RawDescriptionHelpFormatter
         module.add_flags(command)
         _plugin_flag(command)
     return parser

@@ -6,16 +6,19 @@ import caption
 from caption.cli import flags
 from caption.cli.compare import print_report
 from caption.cli.printing import print_line
-from caption.config.presets import PRESETS
 
 USAGE = "--data PATH --presets NAME... --seeds N... --out DIR"
+BRIEF = ("data", "split", "out", "presets", "seeds", "vary", "jobs", "columns", "device", "epochs")
+EXAMPLE = "caption study --data flickr8k --presets soft hard-matched --seeds 0 1 2 --out runs/study"
 
 
 def add_flags(parser: flags.Options) -> None:
     flags.split_options(parser)
     flags.features_option(parser)
     flags.path(parser, "--out", "DIR", "for the runs and the report", required=True)
-    parser.add_argument("--presets", nargs="+", metavar="NAME", help=f"{', '.join(PRESETS)} (default: soft)")
+    parser.add_argument(
+        "--presets", nargs="+", metavar="NAME", help="recipes from the list below (default: soft)"
+    )
     parser.add_argument("--seeds", nargs="+", type=int, metavar="N", help="default: 0 1 2")
     doc = "train with each of these values of a setting; may be repeated"
     parser.add_argument("--vary", action="append", metavar="NAME=A,B", help=doc)

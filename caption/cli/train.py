@@ -6,16 +6,29 @@ from typing import Any
 import caption
 from caption.cli import flags
 from caption.cli.printing import print_line
-from caption.config.presets import PRESETS
 
 USAGE = "--data PATH --out RUN"
+BRIEF = (
+    "data",
+    "out",
+    "preset",
+    "resume",
+    "init",
+    "device",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "encoder",
+    "seed",
+)
+EXAMPLE = "caption train --data flickr8k --preset hard --out runs/hard"
 
 
 def add_flags(parser: flags.Options) -> None:
     flags.data_options(parser, several=True)
     flags.features_option(parser, action="append")
     flags.path(parser, "--out", "RUN", "the run's folder", required=True)
-    parser.add_argument("--preset", metavar="NAME", help=f"{', '.join(PRESETS)} (default: soft)")
+    parser.add_argument("--preset", metavar="NAME", help="a recipe from the list below")
     flags.path(parser, "--config", "FILE", "settings in JSON or TOML; flags win over it")
     flags.switch(parser, "--resume", "go on from the run's last checkpoint")
     flags.path(

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from caption.config import parts
 from caption.config.options import Group, flag
 from caption.config.registry import ENCODERS, MECHANISMS, added_parts, decoding_parts, used_settings
-from caption.errors import warn
+from caption.config.settings import SearchSettings
+from caption.errors import CaptionError, warn
 
 
 def unmet(settings: Group, unused: Iterable[str] = ()) -> dict[str, str]:
@@ -40,3 +41,10 @@ def name_inert(given: Iterable[str], reasons: dict[str, str]) -> None:
             by_reason.setdefault(reasons[name], []).append(flag(name))
     for reason, flags in by_reason.items():
         warn(f"No effect from {', '.join(flags)}: {reason}.")
+
+
+def check_seed(seed: int, settings: SearchSettings) -> None:
+    if abs(seed) >= 2**62:
+        raise CaptionError(f"--search-seed {seed} is too large. Give one of at most 18 digits.")
+    if seed and not (settings.temperature or settings.mode == "sample"):
+        warn("No effect from --search-seed: it needs --temperature, --top-p or --mode sample.")

@@ -9,6 +9,7 @@ from caption.errors import CaptionError, unknown
 
 Value = TypeVar("Value", bool, int, float, str)
 Condition = tuple[str, Callable[[Any], object]]  # in words, and as a test of all the settings
+FLAGS = {"average": "ema_decay", "coverage": "doubly_stochastic"}  # where a flag is not named as its field
 
 
 def setting(
@@ -26,7 +27,15 @@ def setting(
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + FLAGS.get(name, name).replace("_", "-")
+
+
+def stored_names(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings that are named as their flags are, under the names that saved runs give them."""
+    stored = {shown: name for name, shown in FLAGS.items()}
+    if twice := [shown for shown, name in stored.items() if shown in values and name in values]:
+        raise CaptionError(f"{twice[0]} and {stored[twice[0]]} are one setting. Give one of them.")
+    return {stored.get(name, name): value for name, value in values.items()}
 
 
 def chosen(what: str, value: Any, choices: Collection[str]) -> str:

@@ -1,17 +1,6 @@
-"""Named recipes, and how they combine with a settings file and flags. Each lists what differs from `soft`."""
+"""Named recipes. Each lists what differs from the defaults, which are the preset `soft`."""
 
-import tomllib
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
-
-from caption.base.textfile import parse_json, read_text
-from caption.config.formats import completed, record_version
-from caption.config.options import chosen, flag
-from caption.config.registry import MECHANISMS, decoding_parts
-from caption.config.settings import Settings
-from caption.errors import CaptionError, warn
 
 AS_PUBLISHED: dict[str, Any] = {"direct": False, "mean_feeding": False}  # a decoder's own paper's equations
 LUONG: dict[str, Any] = {**AS_PUBLISHED, "decoder": "luong"}
@@ -68,142 +57,50 @@ ALIGNED: dict[str, Any] = {
     **{"encoder": "google/siglip-base-patch16-224", "decoder": "aligned", "feed": "nothing"},
     **{"annotation_size": 192, "smoothing": 0.07, "entropy_weight": 0.05, "min_count": 3, "no_repeat": 2},
 }
-SHAPE = ("embedding_size", "hidden_size", "attention_size", "annotation_size", *AS_PUBLISHED)
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "soft": {"readout": "soft"},
-    "hard": {**LARGE, **HARD, "dropout": 0.25, "epochs": 8},
-    "hard-matched": HARD,
-    "best": {**ALIGNED, "epochs": 5, "scst_epochs": 3, "scst_learning_rate": 3e-4},
-    "general": {**ALIGNED, "epochs": 4},
-    "dinov2": {
-        **LARGE,
-        "encoder": "facebook/dinov2-base",
-        "image_size": 196,
-        "grid": 7,
-        "encoder_precision": "auto",
-        "scst_epochs": 4,
-    },
-    "paper-soft": {**PAPER, "readout": "soft", "coverage": 0.33},
-    "paper-hard": {**PAPER, "readout": "hard", "gate": False, "coverage": 0.0},
-    "luong-dot": {**LUONG, "score": "dot"},
-    "luong-general": {**LUONG, "score": "general"},
-    "luong-concat": {**LUONG, "score": "concat"},
-    "local-m": {**LUONG, "score": "general", "window": "local-m"},
-    "local-p": {**LUONG, "score": "general", "window": "local-p"},
-    "glimpse": {
-        "readout": "glimpse",
-        "reward": "word",
-        "control": "expectation",
-        "baseline": "learned",
-        "expectation": 0.0,
-        "reward_weight": 1.0,
-    },
-    "marginal": MARGINAL,
-    "marginal-parallel": {**MARGINAL, "feed": "nothing"},
-    "none": {"readout": "none"},
-    "up-down": {"decoder": "up-down", "direct": False},
-    "adaptive": {"decoder": "adaptive", "direct": False},
-    "transformer": {
-        "decoder": "transformer",
-        "learning_rate": 1e-3,
-        "warmup": 0.1,
-        "feature_rate": 1.0,
-        "dropout": 0.1,
-    },
-    "sparsemax": {"window": "sparsemax"},
-    "entmax": {"window": "entmax"},
+BEST: dict[str, Any] = {"epochs": 5, "scst_epochs": 3, "scst_learning_rate": 3e-4}
+DINOV2: dict[str, Any] = {
+    **{"encoder": "facebook/dinov2-base", "image_size": 196, "grid": 7, "encoder_precision": "auto"},
+    "scst_epochs": 4,
 }
+GLIMPSE: dict[str, Any] = {
+    **{"readout": "glimpse", "reward": "word", "control": "expectation", "baseline": "learned"},
+    **{"expectation": 0.0, "reward_weight": 1.0},
+}
+TRANSFORMER: dict[str, Any] = {"learning_rate": 1e-3, "warmup": 0.1, "feature_rate": 1.0, "dropout": 0.1}
 
-
-def read_settings(path: str | Path) -> dict[str, Any]:
-    """A JSON object or a TOML table of settings, such as a run's settings.json."""
-    path = Path(path)
-    text = read_text(path)
-    if text.lstrip().startswith(("{", "[")) and path.suffix.lower() != ".toml":
-        values = parse_json(text, str(path))
-    else:
-        try:
-            values = tomllib.loads(text)
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise CaptionError(
-                f"{path} is neither JSON nor TOML: {error}. Write lines like: epochs = 8"
-            ) from error
-    if not isinstance(values, dict) or not text.strip():
-        raise CaptionError(f'{path} must hold one object of settings, such as {{"epochs": 8}}.')
-    named = {key.strip().lower().replace("-", "_"): value for key, value in values.items()}
-    if len(named) < len(values):
-        raise CaptionError(f"{path} gives one setting twice, spelt in two ways. Keep one.")
-    return named
-
-
-def resolve(
-    preset: str | None = None,
-    config: str | Path | None = None,
-    changes: Mapping[str, Any] | None = None,
-    base: Settings | None = None,
-) -> Settings:
-    """`base` (the defaults), then the preset, then the file, then `changes`."""
-    return Request.of(preset, config, changes).over(base or Settings())
-
-
-@dataclass(frozen=True)
-class Request:
-    """The settings that a user asked for, by where they came from."""
-
-    preset: str  # its name, if any
-    recipe: dict[str, Any]
-    recorded: dict[str, Any]  # from a run's settings.json, which lists them all
-    chosen: dict[str, Any]  # from any other file, and from flags
-    config: str | Path | None = None
-
-    @staticmethod
-    def of(preset: str | None, config: str | Path | None, changes: Mapping[str, Any] | None) -> "Request":
-        written = read_settings(config) if config else {}
-        in_file = written.pop("preset", None)
-        name = "" if (preset or in_file) is None else chosen("preset", preset or in_file, PRESETS)
-        recipe, changes, recorded = PRESETS.get(name, {}), dict(changes or {}), {}
-        if version := record_version(written, Settings.names()):
-            recorded, written = completed(written, version), {}
-            recipe = recipe if preset else {}
-        clashes = [
-            key
-            for key in recipe
-            if preset and key not in changes and written.get(key, recipe[key]) != recipe[key]
-        ]
-        if clashes:
-            listing = ", ".join(f"{flag(key)} {written[key]}, not {recipe[key]}" for key in clashes)
-            warn(f"{config} outranks --preset {name}: {listing}.")
-        return Request(name, recipe, recorded, written | changes, config)
-
-    def over(self, base: Settings) -> Settings:
-        """A name that is not registered, or parts that do not go together, are refused here, before any slow work."""
-        try:
-            settings = base.updated(self.recorded | self.recipe | self.chosen)
-            for kind, table in MECHANISMS.items():
-                if getattr(settings, kind) not in table:
-                    table.chosen(settings)
-            for part in decoding_parts(settings):
-                part.check(settings)
-        except CaptionError as error:
-            if (earlier := self.for_decoder("")) != self:
-                settings = earlier.over(base)
-                warn(f"{error} So --preset best stands for dinov2 here, as it did in 0.1.0.")
-                return settings
-            if self.config:
-                raise CaptionError(f"{error} (Settings were read from {self.config}.)") from error
-            raise
-        return settings
-
-    def for_decoder(self, decoder: str) -> "Request":
-        """Without the aligned decoder, `best` means what it did in 0.1.0: the recipe that is now `dinov2`."""
-        earlier = self.preset == "best" and self.recipe and decoder != "aligned"
-        return replace(self, recipe=PRESETS["dinov2"]) if earlier else self
-
-    def started(self) -> "Request":
-        """For a run that starts from a model, whose shape a preset leaves as it is."""
-        return replace(self, recipe={key: value for key, value in self.recipe.items() if key not in SHAPE})
-
-    def resumed(self) -> "Request":
-        """For a run that goes on. It keeps its recipe as it was when it started, in whatever release."""
-        return replace(self, recipe={key: value for key, value in self.recipe.items() if key in MECHANISMS})
+# By name: the line that `caption train --help` gives it, and its settings.
+RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "paper-soft": (
+        "the paper's soft attention at its own size, on VGG-19",
+        {**PAPER, "readout": "soft", "coverage": 0.33},
+    ),
+    "paper-hard": (
+        "the paper's hard attention, likewise",
+        {**PAPER, "readout": "hard", "gate": False, "coverage": 0.0},
+    ),
+    "soft": ("soft attention sized for a laptop (the default)", {"readout": "soft"}),
+    "hard-matched": ("hard attention by REINFORCE, with soft's sizes and epochs", HARD),
+    "hard": (
+        "hard-matched, twice as wide and trained twice as long",
+        {**LARGE, **HARD, "dropout": 0.25, "epochs": 8},
+    ),
+    "none": ("no attention: every word reads the image's mean", {"readout": "none"}),
+    "marginal": ("hard attention with the location summed out exactly", MARGINAL),
+    "marginal-parallel": ("marginal, with all words attending at once", {**MARGINAL, "feed": "nothing"}),
+    "general": ("marginal attention on SigLIP, as in the bundled default model", {**ALIGNED, "epochs": 4}),
+    "best": ("general, then trained on CIDEr; the highest scores", {**ALIGNED, **BEST}),
+    "dinov2": ("soft attention on DINOv2, then trained on CIDEr", {**LARGE, **DINOV2}),
+    "luong-dot": ("Luong's decoder with the dot score", {**LUONG, "score": "dot"}),
+    "luong-general": ("Luong's decoder with the bilinear score", {**LUONG, "score": "general"}),
+    "luong-concat": ("Luong's decoder with the additive score", {**LUONG, "score": "concat"}),
+    "local-m": ("a window that scans the grid", {**LUONG, "score": "general", "window": "local-m"}),
+    "local-p": ("a window round a predicted point", {**LUONG, "score": "general", "window": "local-p"}),
+    "glimpse": ("Mnih's glimpses, at a continuous location", GLIMPSE),
+    "up-down": ("Anderson's two LSTMs", {"decoder": "up-down", "direct": False}),
+    "adaptive": ("Lu's sentinel, which lets a word look nowhere", {"decoder": "adaptive", "direct": False}),
+    "transformer": ("a Transformer decoder", {"decoder": "transformer", **TRANSFORMER}),
+    "sparsemax": ("soft attention with most weights exactly zero", {"window": "sparsemax"}),
+    "entmax": ("between sparsemax and the softmax", {"window": "entmax"}),
+}
+PRESETS = {name: settings for name, (_, settings) in RECIPES.items()}

@@ -4,6 +4,7 @@ A built-in part is listed by its address and imported when first built, so that 
 and help written, without torch.
 """
 
+import functools
 import pkgutil
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, ClassVar, TypeVar
@@ -13,7 +14,7 @@ from caption.config.plugins import load_installed
 from caption.errors import CaptionError, unknown
 
 Class = TypeVar("Class", bound=type)
-BROUGHT = "features:"  # with their width, stands for the encoder of a model that reads --features
+PRECOMPUTED = "features:"  # with their width, stands for the encoder of a model that reads --features
 
 
 class Part:
@@ -48,12 +49,12 @@ def build(part: Any, settings: Group, *arguments: Any) -> Any:
     return part(part.Options.of(settings) if "Options" in vars(part) else settings.whole(), *arguments)
 
 
-class Table(MutableMapping[str, Any]):
+class Registry(MutableMapping[str, Any]):
     """The parts of one kind."""
 
     def __init__(self, kind: str, package: str, built_in: dict[str, str]) -> None:
         self.kind = kind
-        self.built_in = {name: f"caption.model.{package}.{address}" for name, address in built_in.items()}
+        self.built_in = {name: f"caption.{package}.{address}" for name, address in built_in.items()}
         self.added: dict[str, type[Part]] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -61,6 +62,7 @@ class Table(MutableMapping[str, Any]):
 
     def __setitem__(self, name: str, part: type[Part]) -> None:
         self.added[name] = part
+        _used_settings.cache_clear()
 
     def __delitem__(self, name: str) -> None:
         del self.added[name]
@@ -88,21 +90,21 @@ class Table(MutableMapping[str, Any]):
         return build(self.chosen(settings), settings, *arguments)
 
 
-class Encoders(Table):
+class Encoders(Registry):
     """A name that is not registered is one of timm's, or of the Hugging Face hub's."""
 
     def chosen(self, settings: Group) -> Any:
         name = settings.whole().encoder
-        if name.startswith(BROUGHT):
-            return pkgutil.resolve_name("caption.model.encoders.backbones:Absent")
+        if name.startswith(PRECOMPUTED):
+            return pkgutil.resolve_name("caption.features.backbones:Absent")
         if self.spelling(name):
             return super().chosen(settings)
-        return pkgutil.resolve_name("caption.model.encoders.pretrained:backbone_for")(name)
+        return pkgutil.resolve_name("caption.features.pretrained:backbone_for")(name)
 
 
-DECODERS = Table(
+DECODERS = Registry(
     "decoder",
-    "decoders",
+    "model.decoders",
     {
         "bahdanau": "bahdanau:Bahdanau",
         "luong": "luong:Luong",
@@ -112,31 +114,31 @@ DECODERS = Table(
         "aligned": "aligned:Aligned",
     },
 )
-READOUTS = Table(
+READOUTS = Registry(
     "readout",
-    "attention",
-    {"soft": "readouts:Soft", "hard": "hard:Hard", "glimpse": "sensor:Sensor", "none": "readouts:Mean"},
+    "model.attention",
+    {"soft": "soft:Soft", "hard": "hard:Hard", "glimpse": "sensor:Sensor", "none": "soft:Mean"},
 )
-SCORES = Table(
-    "score", "attention", {"concat": "scores:Concat", "dot": "scores:Dot", "general": "scores:General"}
+SCORES = Registry(
+    "score", "model.attention", {"concat": "soft:Concat", "dot": "luong:Dot", "general": "luong:General"}
 )
-WINDOWS = Table(
+WINDOWS = Registry(
     "window",
-    "attention",
+    "model.attention",
     {
-        "global": "windows:Global",
-        "local-m": "windows:Monotonic",
-        "local-p": "windows:Predictive",
+        "global": "soft:Global",
+        "local-m": "luong:Monotonic",
+        "local-p": "luong:Predictive",
         "sparsemax": "sparse:Sparsemax",
         "entmax": "sparse:Entmax",
     },
 )
-ESTIMATORS = Table(
+ESTIMATORS = Registry(
     "estimator",
-    "attention",
+    "model.attention",
     {"reinforce": "hard:Reinforce", "gumbel": "gumbel:Gumbel", "marginal": "marginal:Marginal"},
 )
-ENCODERS = Encoders("encoder", "encoders", {"small-cnn": "backbones:SmallCNN"})
+ENCODERS = Encoders("encoder", "features", {"small-cnn": "backbones:SmallCNN"})
 MECHANISMS = {table.kind: table for table in (DECODERS, READOUTS, SCORES, WINDOWS, ESTIMATORS)}
 TABLES = MECHANISMS | {"encoder": ENCODERS}
 # These names were free in 0.1.0, so a program may have given one to a part of its own, which then wins.
@@ -160,7 +162,7 @@ def register(name: str) -> Callable[[Class], Class]:
     return add
 
 
-def look_up(kind: str, name: str, table: Table) -> Any:
+def look_up(kind: str, name: str, table: Registry) -> Any:
     known = table.spelling(name)
     if known is None:
         raise CaptionError(f"{unknown(kind, name, table)} One of your own needs --plugin.")
@@ -182,4 +184,9 @@ def decoding_parts(settings: Group) -> list[Any]:
 
 def used_settings(settings: Group) -> set[str]:
     """Those that bear on the decoder and its parts."""
+    return set(_used_settings(settings.whole()))
+
+
+@functools.lru_cache(64)  # every training step asks
+def _used_settings(settings: Group) -> set[str]:
     return {name for part in decoding_parts(settings) for name in part.uses(settings)}

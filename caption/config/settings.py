@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from caption.base.limits import MAX_BEAM, MAX_WORDS
 from caption.config import parts
-from caption.config.options import Condition, Group, setting
+from caption.config.options import Condition, Group, setting, stored_names
 from caption.config.registry import MECHANISMS, TABLES, added_parts
 from caption.errors import CaptionError, unknown
 from caption.text.tokenisers import TOKENISERS
@@ -56,6 +56,8 @@ class TextSettings(Group):
 
 
 class LossSettings(Group):
+    """loss"""
+
     label_smoothing: float = setting(
         0.1, "share of each target spread over the vocabulary", 0, 1, needs=LIKELIHOOD
     )
@@ -66,7 +68,7 @@ class LossSettings(Group):
 
 
 class ObjectiveSettings(parts.ReinforceOptions, LossSettings):
-    """objective"""
+    """hard attention"""
 
     estimator: str = setting("reinforce", "how a hard choice is trained:")
 
@@ -85,7 +87,7 @@ class TrainingSettings(Group):
     warmup: float = setting(0.05, "share of the steps over which the learning rate rises", 0, 1)
     weight_decay: float = setting(0.1, "on matrices only")
     clip: float = setting(10.0, "largest norm of the gradient; 0 does not clip")
-    average: float = setting(0.995, "keep a moving average of the weights with this decay; 0 does not", 0, 1)
+    average: float = setting(0.995, "keep an exponential moving average of the weights; 0 does not", 0, 1)
     patience: int = setting(5, "stop after this many epochs without a better score; 0 never stops")
     select: str = setting("cider", "the validation score that picks the best epoch", of=("cider", "bleu4"))
     finetune: int = setting(0, "train this many of the encoder's last stages")
@@ -102,7 +104,7 @@ class TrainingSettings(Group):
         0.5, "of the policy that is sampled and trained in that phase", 0.01, needs=SELF_CRITICAL
     )
     precision: str = setting("auto", "auto uses bfloat16 where it is fast", of=("auto", "float32"))
-    tuned: bool = setting(True, "use the tuned path; otherwise plain autograd on padded batches")
+    tuned: bool = setting(True, "use the tuned path; otherwise plain autograd")
     compile: bool = setting(
         False,
         "on CUDA, replay each step as one graph; elsewhere, fuse the gates and the score with torch.compile",
@@ -162,6 +164,7 @@ class Settings(
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """An option of a plugin's part that is not chosen is dropped."""
+        changes = stored_names(changes)
         names = {kind: str(changes.get(kind, getattr(self, kind))) for kind in TABLES}
         names |= {kind: table.spelling(names[kind]) or "" for kind, table in MECHANISMS.items()}
         added = [table.added.get(names[kind]) for kind, table in TABLES.items()]

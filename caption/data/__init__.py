@@ -1,1 +1,1 @@
-"""Caption files, images, vocabulary, the feature cache, batches and generated scenes."""
+"""Data sets: their caption files, splits, images and regions; and generated scenes."""

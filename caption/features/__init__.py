@@ -1,1 +1,1 @@
-"""Annotations of image files: their extraction and their cache."""
+"""From images to annotations: the encoders, extraction, the cache, and precomputed features."""

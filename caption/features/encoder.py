@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from caption.config.registry import BROUGHT, ENCODERS
+from caption.config.registry import ENCODERS, PRECOMPUTED
 from caption.config.settings import EncoderSettings
 from caption.data.transform import Transform
+from caption.devices import autocast, out_of_memory, uses_bfloat16
 from caption.errors import CaptionError
-from caption.model.captions import send
-from caption.model.devices import autocast, out_of_memory, uses_bfloat16
-from caption.model.encoders.backbones import OWN, Backbone, OwnModule, SmallCNN, Statistics
-from caption.model.encoders.pretrained import HubBackbone, TimmBackbone
+from caption.features.backbones import OWN, Backbone, OwnModule, SmallCNN, Statistics
+from caption.features.pretrained import HubBackbone, TimmBackbone
+from caption.model.backend import send
 
 log = logging.getLogger(__name__)
 PIXEL_VERSION = 1  # part of the cache's key: raise it when the loader or the transform gives other pixels
@@ -55,7 +55,7 @@ class Encoder(nn.Module):
     @property
     def absent(self) -> bool:
         """Whether it only stands for features that a user brings."""
-        return self.settings.encoder.startswith(BROUGHT)
+        return self.settings.encoder.startswith(PRECOMPUTED)
 
     def normalise_with(self, mean: Statistics, std: Statistics) -> None:
         self.statistics = (tuple(mean), tuple(std))
@@ -65,7 +65,7 @@ class Encoder(nn.Module):
     def _measure(self) -> tuple[int, int, int]:
         name, size, grid = self.settings.encoder, self.settings.image_size, self.settings.grid
         if self.absent:
-            return 0, 0, int(name.removeprefix(BROUGHT))
+            return 0, 0, int(name.removeprefix(PRECOMPUTED))
         try:
             found = self.backbone(torch.zeros(1, 3, size, size))
         except (RuntimeError, AssertionError, ValueError) as error:

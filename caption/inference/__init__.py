@@ -1,1 +1,1 @@
-"""A whole model: the Captioner, its saved form, and what it says of images."""
+"""A whole model: the Captioner, its saved form, where its features come from, and what it says of images."""

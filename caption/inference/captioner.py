@@ -19,21 +19,21 @@ from caption.config.plugins import plugin_name
 from caption.config.registry import DECODERS, added_parts, build, decoding_parts, used_settings
 from caption.config.settings import SearchSettings, Settings
 from caption.errors import CaptionError, warn
-from caption.features.brought.store import Store
+from caption.fast.tuned import TunedBackend
 from caption.features.encoder import Encoder
+from caption.features.precomputed.store import Store
 from caption.inference.checkpoint import write_checkpoint
 from caption.inference.description import Description
-from caption.inference.loading import Prepared, Source, brought_for, prepared, several
+from caption.inference.loading import Prepared, Source, precomputed_for, prepared, several
 from caption.inference.origin import Origin
 from caption.inference.prediction import Prediction
 from caption.model.annotations import Annotations
-from caption.model.attention.estimator import Estimator
-from caption.model.batches import make_batch, sampling_chance
+from caption.model.attention.hard import Estimator, sampling_chance
+from caption.model.backend import PLAIN, Backend
+from caption.model.batches import make_batch
 from caption.model.decoders.base import Decoder, evaluating
-from caption.model.following import follow
-from caption.model.hypothesis import Hypothesis
-from caption.model.kernels import PLAIN, Ops, TunedOps
-from caption.model.loss import teach
+from caption.model.hypothesis import Hypothesis, forced_decode
+from caption.model.loss import compute_loss
 from caption.model.search import search
 from caption.text.tokenisers import join, tokenise
 from caption.text.vocabulary import END, Vocabulary
@@ -56,8 +56,8 @@ class Captioner(nn.Module):
     def device(self) -> torch.device:
         return next(self.decoder.parameters()).device
 
-    def ops(self) -> Ops:
-        return TunedOps() if self.settings.tuned else PLAIN
+    def backend(self) -> Backend:
+        return TunedBackend() if self.settings.tuned else PLAIN
 
     def encode(self, images: Source | Iterable[Source]) -> Annotations:
         """Keep the result to run a frozen encoder only once. Gradients reach one that is not frozen."""
@@ -95,8 +95,10 @@ class Captioner(nn.Module):
             list(range(len(ids))), annotations, ids, sampled, settings, self.device, packed=True
         )
         estimator = self.estimator if self.training else None
-        taught = teach(self.decoder, estimator, settings, batch.inputs, batch, progress * self.training)
-        return Prediction(taught, batch.captions, sum(map(len, ids)))
+        outputs = compute_loss(
+            self.decoder, estimator, settings, batch.inputs, batch, progress * self.training
+        )
+        return Prediction(outputs, batch.captions, sum(map(len, ids)))
 
     def search_settings(self, **options: Any) -> SearchSettings:
         """The model's own, with the options that are not None."""
@@ -122,7 +124,12 @@ class Captioner(nn.Module):
     def _inference(self, seed: int) -> Iterator[None]:
         """No dropout, no gradients, and draws that neither depend on nor disturb the caller's."""
         devices = [self.device] if self.device.type == "cuda" else []
-        with evaluating(self.decoder), torch.no_grad(), torch.random.fork_rng(devices), self.ops().active():
+        with (
+            evaluating(self.decoder),
+            torch.no_grad(),
+            torch.random.fork_rng(devices),
+            self.backend().active(),
+        ):
             torch.manual_seed(seed)
             yield
 
@@ -144,13 +151,13 @@ class Captioner(nn.Module):
             if not (posterior and self.decoder.has_posterior(settings.mode)):
                 return found
             ids = [[[*one.ids, END] for one in own] for own in found]
-            again = iter(follow(self.decoder, annotations, ids, settings.mode))
+            again = iter(forced_decode(self.decoder, annotations, ids, settings.mode))
         return [
             [replace(next(again), log_prob=one.log_prob, score=one.score, cut_off=one.cut_off) for one in own]
             for own in found
         ]
 
-    def follow(
+    def forced_decode(
         self,
         annotations: Tensor | Annotations,
         captions: Sequence[Sequence[Sequence[str]]],
@@ -160,7 +167,7 @@ class Captioner(nn.Module):
         """The maps and log-probability of each image's given captions (lists of words), in the order given."""
         ids = [[[*self.vocabulary.encode(words), END] for words in own] for own in captions]
         with self._inference(seed):
-            return follow(self.decoder, Annotations.of(annotations).to(self.device), ids, mode)
+            return forced_decode(self.decoder, Annotations.of(annotations).to(self.device), ids, mode)
 
     def mode_name(self, mode: str) -> str:
         return mode
@@ -191,7 +198,7 @@ class Captioner(nn.Module):
         if features is None:
             return self.annotate
         store = features if isinstance(features, Store) else Store(features)
-        return lambda batch: brought_for(self.encoder, store, [image for image, _, _ in batch])
+        return lambda batch: precomputed_for(self.encoder, store, [image for image, _, _ in batch])
 
     def text(self, found: Hypothesis) -> str:
         return join(self.vocabulary.decode(found.ids), self.vocabulary.tokeniser)
@@ -278,16 +285,16 @@ class Captioner(nn.Module):
             warn(f"Not in the model's vocabulary, so read as unknown: {', '.join(dict.fromkeys(strange))}.")
         mode = self.search_settings(mode=mode).mode
         source, _, view = ready = next(prepared(self.encoder.transform, [image]))
-        (found,) = self.follow(self._annotator(features)([ready]), [[words]], mode, seed)
+        (found,) = self.forced_decode(self._annotator(features)([ready]), [[words]], mode, seed)
         described = self.description(source, view, found, mode)
         return replace(described, words=words, text=join(words, self.vocabulary.tokeniser))
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The facts and tensors of its saved form."""
+        """The metadata and tensors of its saved form."""
         added = {
             kind: part for (kind, name), part in added_parts().items() if getattr(self.settings, kind) == name
         }
-        facts = {
+        metadata = {
             "settings": asdict(self.settings),
             "words": self.vocabulary.words,
             "tokeniser": self.vocabulary.tokeniser,
@@ -298,15 +305,15 @@ class Captioner(nn.Module):
         tensors = self.decoder.state_dict(prefix="decoder.")
         if not self.encoder.backbone.fetched:
             tensors |= self.encoder.state_dict(prefix="encoder.")
-        return facts, tensors
+        return metadata, tensors
 
     def save(self, path: str | Path, half: bool = False) -> None:
         """Write one file that holds all but a pretrained encoder's unchanged weights."""
-        facts, tensors = self.contents()
+        metadata, tensors = self.contents()
         for name, tensor in tensors.items():
             if half and name.startswith("decoder.") and tensor.is_floating_point():
                 tensors[name] = tensor.half()
-        write_checkpoint(Path(path), facts, tensors)
+        write_checkpoint(Path(path), metadata, tensors)
 
 
 def check_n_best(n_best: int, settings: SearchSettings) -> None:

@@ -11,13 +11,13 @@ from caption.inference.captioner import Captioner
 from caption.inference.loading import Prepared
 from caption.inference.origin import joint_origin
 from caption.model.annotations import Annotations
-from caption.model.decoders.committee import Committee, Several
+from caption.model.decoders.ensemble import EnsembleAnnotations, EnsembleDecoder
 
 
 class Ensemble(Captioner):
     """Models that share a vocabulary. Their decoders and encoders may differ; it searches as the first does."""
 
-    decoder: Committee
+    decoder: EnsembleDecoder
 
     def __init__(self, models: Sequence[Captioner]) -> None:
         nn.Module.__init__(self)
@@ -50,14 +50,16 @@ class Ensemble(Captioner):
         )
         layouts = [(model.encoder.shape[:2], model.settings.fit) for model in models]
         alike = [layout == layouts[0] for layout in layouts]
-        self.decoder = Committee([model.decoder for model in models], len(first.vocabulary), alike)
+        self.decoder = EnsembleDecoder([model.decoder for model in models], len(first.vocabulary), alike)
         self.estimator = None
         self.eval()
 
     def gathered(self, features: dict[int, Tensor | Annotations]) -> Tensor | Annotations:
         """From those of each distinct encoder, by its first member."""
         return (
-            features[0] if len(features) == 1 else Several.gathered([features[one] for one in self.readers])
+            features[0]
+            if len(features) == 1
+            else EnsembleAnnotations.gathered([features[one] for one in self.readers])
         )
 
     def annotate(self, batch: Sequence[Prepared]) -> Tensor | Annotations:

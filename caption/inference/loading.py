@@ -15,10 +15,10 @@ from caption.data.arrays import array_image
 from caption.data.dataset import Example
 from caption.data.transform import Transform
 from caption.errors import CaptionError, warn
-from caption.features.brought.batches import BroughtFeatures, common_width
-from caption.features.brought.store import Store
 from caption.features.encoder import Encoder
 from caption.features.extraction import THREADS
+from caption.features.precomputed.source import PrecomputedFeatures, common_width
+from caption.features.precomputed.store import Store
 from caption.model.annotations import Annotations
 
 Source = str | Path | Image.Image | np.ndarray | Tensor
@@ -70,7 +70,9 @@ def need_absent(encoder: Encoder) -> None:
         )
 
 
-def brought_for(encoder: Encoder, store: Store, images: Sequence[Path | Image.Image]) -> Tensor | Annotations:
+def precomputed_for(
+    encoder: Encoder, store: Store, images: Sequence[Path | Image.Image]
+) -> Tensor | Annotations:
     """The features in `store` that bear these files' names."""
     need_absent(encoder)
     paths = [image for image in images if isinstance(image, Path)]
@@ -78,7 +80,7 @@ def brought_for(encoder: Encoder, store: Store, images: Sequence[Path | Image.Im
         raise CaptionError("Features are found by the image's name, so give each image as a path.")
     found = store.match([Example(f"{path.parent.name}/{path.name}", path, (), path.name) for path in paths])
     common_width(found.values(), encoder.shape[2])
-    features = BroughtFeatures([found[path] for path in paths], paths)
+    features = PrecomputedFeatures([found[path] for path in paths], paths)
     if not features.located:
         warn(f"The features in {store.path} have no boxes, so their maps cannot be placed on a photograph.")
     return features.annotations(range(len(paths)))

@@ -2,16 +2,16 @@
 
 from torch import Tensor
 
-from caption.model.captions import Captions
-from caption.model.loss import Taught
+from caption.model.batches import Captions
+from caption.model.loss import LossOutputs
 
 
 class Prediction:
     """Each caption takes a step for every word and one for its end. After that come zeros."""
 
-    def __init__(self, taught: Taught, captions: Captions, given: int) -> None:
-        self.loss = taught.loss  # all that `caption train` descends, averaged over captions
-        self._taught, self._captions = taught, captions
+    def __init__(self, outputs: LossOutputs, captions: Captions, given: int) -> None:
+        self.loss = outputs.loss  # all that `caption train` descends, averaged over captions
+        self._outputs, self._captions = outputs, captions
         self._rows = captions.order.argsort()[
             :: len(captions.order) // given
         ]  # one of each caption's samples
@@ -22,7 +22,7 @@ class Prediction:
     @property
     def log_probs(self) -> Tensor:
         """[N, T, V]"""
-        return self._padded(self._taught.log_probs)
+        return self._padded(self._outputs.log_probs)
 
     @property
     def targets(self) -> Tensor:
@@ -37,4 +37,4 @@ class Prediction:
     @property
     def attention(self) -> Tensor:
         """[N, T, L]"""
-        return self._padded(self._taught.seen.weights)
+        return self._padded(self._outputs.attention.weights)

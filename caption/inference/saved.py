@@ -1,39 +1,32 @@
-"""A Captioner from its saved form."""
+"""Opening models: a saved one, or the several that a command was given."""
 
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from caption.base.textfile import read_json
 from caption.config.formats import completed
 from caption.config.options import flag
 from caption.config.registry import DECODERS, MECHANISMS, ONCE_FREE, TABLES
 from caption.config.settings import Settings, settings_from
+from caption.devices import pick_device
 from caption.errors import CaptionError, warn
+from caption.features.backbones import OWN
 from caption.features.encoder import Encoder
 from caption.inference.captioner import Captioner
 from caption.inference.checkpoint import Checkpoint, damaged, read_checkpoint
+from caption.inference.ensemble import Ensemble
 from caption.inference.origin import Origin
-from caption.model.devices import pick_device
-from caption.model.encoders.backbones import OWN
 from caption.text.vocabulary import Vocabulary
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
 DEFAULT_MODEL = "general"
 BEST = "best.safetensors"
-
-
-def model_parts(model: Captioner) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """For programs written against 0.1.0."""
-    return model.contents()
-
-
-def save_model(model: Captioner, path: Path, half: bool = False) -> None:
-    """For programs written against 0.1.0."""
-    model.save(path, half)
+Model = str | Path | Captioner
+Models = Model | Sequence[Model]
 
 
 def stored_settings(saved: Checkpoint) -> Settings:
@@ -142,3 +135,27 @@ def load(
     A model that was trained on a module of your own needs another of its class as `encoder`.
     """
     return restore_model(read_checkpoint(find_model(model)), module=encoder).to(pick_device(device))
+
+
+def listed(models: Models) -> list[Model]:
+    return [models] if isinstance(models, str | Path | Captioner) else list(models)
+
+
+def open_model(
+    models: Models,
+    device: str | torch.device,
+    ensemble: bool = False,
+    map_layer: int | None = None,
+    map_heads: str | None = None,
+) -> Captioner:
+    given = listed(models)
+    if len(given) != 1 and not ensemble:
+        raise CaptionError(
+            f"{len(given)} models were given. Give one, add --ensemble to let them caption together, "
+            "or set them side by side with `caption compare`."
+        )
+    opened = [
+        (one if isinstance(one, Captioner) else load(one, device)).showing(map_layer, map_heads)
+        for one in given
+    ]
+    return Ensemble(opened) if ensemble else opened[0]

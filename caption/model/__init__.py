@@ -1,1 +1,1 @@
-"""The encoder, attention, the decoders, search, and the Captioner that holds them."""
+"""The equations: attention, the decoders, the loss and search. caption/paper.py has the paper's alone."""

@@ -1,13 +1,47 @@
-"""What an encoder says of B images: L vectors of D channels each, and where in the image each lies."""
+"""What an encoder says of B images, and which of them each of a batch's N rows reads.
+
+An image has L annotation vectors of D channels each. A row is a caption, a sample or a beam.
+"""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from caption.model.captions import send
-from caption.model.rows import Rows
+from caption.model.backend import accelerated, send
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each image has `width` slots, and each row sits in one of its image's."""
+
+    slot: Tensor  # [N], distinct, below images * width
+    images: int
+    width: int
+    dense: bool = False  # whether row n is in slot n and no slot is empty, so that nothing need be moved
+
+    def __len__(self) -> int:
+        return len(self.slot)
+
+    @cached_property
+    def image(self) -> Tensor:
+        return self.slot // self.width
+
+    def first(self, count: int) -> "Rows":
+        return Rows(self.slot[:count], self.images, self.width)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[N, ...] to [B, width, ...], with zeros in the empty slots."""
+        if not self.dense:
+            slots = values.new_zeros(self.images * self.width, *values.shape[1:])
+            values = slots.index_copy_(0, self.slot, values)
+        return values.unflatten(0, (self.images, self.width))
+
+    def collect(self, slots: Tensor) -> Tensor:
+        """[B, width, ...] to [N, ...]."""
+        return slots.flatten(0, 1) if self.dense else slots.flatten(0, 1).index_select(0, self.slot)
 
 
 @dataclass(frozen=True)
@@ -83,3 +117,11 @@ class Annotations:
             weights = nearness[:, at].softmax(-1)
         weights = weights.masked_fill(weights < 1e-12, 0)  # a CPU is slow on numbers that are nearly zero
         return (weights.to(values.dtype) @ values).to(values.dtype)
+
+
+@accelerated
+def product(inputs: Tensor, tables: Tensor, rows: Rows) -> Tensor:
+    """Each row [N, ..., I] times its own image's table [B, I, O]: [N, ..., O]. No table is copied."""
+    slots = rows.spread(inputs)
+    result = torch.bmm(slots.flatten(1, -2), tables).to(tables.dtype)
+    return rows.collect(result.unflatten(1, slots.shape[1:-1]))

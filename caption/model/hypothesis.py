@@ -1,14 +1,19 @@
-"""A caption that was found or followed, with where its T words looked among L locations."""
+"""A caption with where its T words looked among L locations, as search or forced decoding gives it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from caption.base.maps import Layout
 from caption.model.annotations import Annotations
-from caption.model.records import Glimpse
+from caption.model.attention.hard import one_hot
+from caption.model.batches import Captions
+from caption.model.decoders.base import Decoder
+from caption.model.state import Glimpse
 
 
 @dataclass(frozen=True)
@@ -23,29 +28,29 @@ class Hypothesis:
     layout: Layout
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # each [T, ...]
     posterior: np.ndarray | None = None  # [T, L]
-    word_log_probs: np.ndarray | None = None  # [T], where the caption was followed
+    word_log_probs: np.ndarray | None = None  # [T], from forced decoding
 
 
 class Trail:
     """The glimpses of many steps, on the host, from which captions pick their own."""
 
-    def __init__(self, seen: Glimpse, annotations: Annotations, posterior: Tensor | None = None) -> None:
-        self.weights = _array(seen.weights)
-        self.used = self.weights if seen.chosen is None else _array(seen.chosen)
+    def __init__(self, attention: Glimpse, annotations: Annotations, posterior: Tensor | None = None) -> None:
+        self.weights = _array(attention.weights)
+        self.used = self.weights if attention.chosen is None else _array(attention.chosen)
         self.boxes = (
-            np.zeros((len(self.used), 0, 4), np.float32) if seen.boxes is None else _array(seen.boxes)
+            np.zeros((len(self.used), 0, 4), np.float32)
+            if attention.boxes is None
+            else _array(attention.boxes)
         )
-        self.extras = {name: _array(values) for name, values in seen.extras.items()}
+        self.extras = {name: _array(values) for name, values in attention.extras.items()}
         self.posterior = None if posterior is None else _array(posterior)
         boxes = _array(annotations.boxes)
         real = np.ones(boxes.shape[:2], bool) if annotations.mask is None else annotations.mask.cpu().numpy()
-        self.real, self.layouts = (
-            real,
-            [
-                Layout(own[kept], annotations.grid if kept.all() else None)
-                for own, kept in zip(boxes, real, strict=True)
-            ],
-        )
+        self.real = real
+        self.layouts = [
+            Layout(own[kept], annotations.grid if kept.all() else None)
+            for own, kept in zip(boxes, real, strict=True)
+        ]
 
     def of(self, image: int, path: np.ndarray) -> dict[str, Any]:
         """The fields of a Hypothesis whose words took these rows, without the padding."""
@@ -62,3 +67,29 @@ class Trail:
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.float().cpu().numpy()
+
+
+@torch.no_grad()
+def forced_decode(
+    decoder: Decoder, annotations: Annotations, captions: Sequence[Sequence[Sequence[int]]], mode: str
+) -> list[Hypothesis]:
+    """From each image's captions, as ids with their end token, in the order given."""
+    packed = Captions.pack(captions)
+    paths = packed.padded(torch.arange(len(packed.targets)))[:, packed.order.argsort()].T.numpy()
+    packed = packed.to(annotations.values.device)
+    memory, state = decoder.open(annotations, mode)
+    outputs, attention = decoder.force(memory, state, packed)
+    step = (outputs, attention, memory, packed.tokens)
+    log_probs = decoder.log_probs(*step).gather(1, packed.targets[:, None])[:, 0].cpu().numpy()
+    posterior = decoder.posterior(*step, packed.targets) if decoder.has_posterior(memory.mode) else None
+    if posterior is not None and mode == "joint":  # the word was chosen together with its best location
+        attention = Glimpse(
+            attention.weights, one_hot(posterior.argmax(-1, keepdim=True), posterior), extras=attention.extras
+        )
+    trail, found = Trail(attention, annotations, posterior), []
+    given = ((image, ids) for image, own in enumerate(captions) for ids in own)
+    for (image, ids), path in zip(given, paths, strict=True):
+        total, words = float(log_probs[path[: len(ids)]].sum()), path[: len(ids) - 1]
+        maps = trail.of(image, words)
+        found.append(Hypothesis(list(ids[:-1]), total, total, False, **maps, word_log_probs=log_probs[words]))
+    return found

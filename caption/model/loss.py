@@ -1,8 +1,9 @@
 """The loss of a batch under the true captions, for every decoder and every kind of attention.
 
-    -log p(y | a)  +  coverage * sum_i (1 - sum_t alpha_ti)^2  +  the estimator's term
+    -log p(y | a)  +  lambda sum_i (1 - sum_t alpha_ti)^2  +  the estimator's term
 
-summed over each caption's real words and averaged over captions. P real tokens, V words.
+The first two terms are equation 14 of Xu et al., with its doubly stochastic penalty, and the last is in
+attention/hard.py. They are summed over each caption's words and averaged over captions. P real tokens, V words.
 """
 
 from collections.abc import Callable
@@ -14,58 +15,67 @@ from torch import Tensor
 
 from caption.config.settings import LossSettings
 from caption.model.annotations import Annotations
-from caption.model.attention.estimator import Estimator, Lesson
+from caption.model.attention.hard import Estimator, LossInputs
+from caption.model.backend import accelerated
 from caption.model.batches import Batch
 from caption.model.decoders.base import Decoder, evaluating
-from caption.model.records import Glimpse, Measures, Memory, State
+from caption.model.state import Glimpse, Measures, Memory, State
 
 
 @dataclass(frozen=True)
-class Taught:
+class LossOutputs:
     loss: Tensor
     measures: Measures
     log_probs: Tensor  # [P, V]
-    seen: Glimpse
+    attention: Glimpse
 
 
-def teach(
+@accelerated
+def cross_entropy(log_probs: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+    """Each token's loss with label smoothing, and its log-probability without a gradient."""
+    right = log_probs.gather(1, targets[:, None])[:, 0]
+    loss = -(1 - smoothing) * right - smoothing * log_probs.mean(-1) if smoothing else -right
+    return loss, right.detach()
+
+
+def compute_loss(
     decoder: Decoder,
     estimator: Estimator | None,
     settings: LossSettings,
     annotations: Tensor | Annotations,
     batch: Batch,
-    done: float | Tensor,
+    progress: float | Tensor,
     total: Callable[[Tensor], Tensor] = lambda alone: alone,
-) -> Taught:
-    """`done` is the share of the training that is behind us; `total` sums over processes."""
+) -> LossOutputs:
+    """`progress` is the share of the training that is behind us; `total` sums over processes."""
     captions = batch.captions
     memory, state = decoder.open(annotations, estimator.training_mode if estimator else "auto", batch.sampled)
-    own_words = settings.scheduled_sampling and settings.scheduled_sampling * float(done)
-    outputs, seen = decoder.force(memory, state, captions, own_words)
-    log_probs = decoder.log_probs(outputs, seen, memory, captions.tokens)
-    losses, right = memory.ops.cross_entropy(log_probs, captions.targets, settings.label_smoothing)
+    scheduled = settings.scheduled_sampling and settings.scheduled_sampling * float(progress)
+    outputs, attention = decoder.force(memory, state, captions, scheduled)
+    log_probs = decoder.log_probs(outputs, attention, memory, captions.tokens)
+    losses, right = cross_entropy(log_probs, captions.targets, settings.label_smoothing)
     loss, right = captions.masked(losses).sum(), captions.masked(right)
-    count = right.new_full((), len(right)) if captions.going is None else captions.going.sum()
+    count = right.new_full((), len(right)) if captions.mask is None else captions.mask.sum()
     measures: Measures = {"loss": (-right.sum(), count)}
     if settings.coverage:
-        unseen, mask = 1 - captions.padded(seen.weights).sum(0), memory.annotations.mask
-        unseen = unseen if mask is None else unseen * mask[captions.rows.image]
-        unseen = unseen if captions.going is None else unseen * captions.going[: len(unseen), None]
-        loss = loss + settings.coverage * (unseen**2).sum()
+        neglected, mask = 1 - captions.padded(attention.weights).sum(0), memory.annotations.mask
+        neglected = neglected if mask is None else neglected * mask[captions.rows.image]
+        neglected = neglected if captions.mask is None else neglected * captions.mask[: len(neglected), None]
+        loss = loss + settings.coverage * (neglected**2).sum()
     if estimator is not None:
-        gains = partial(_gains, decoder, batch, outputs, seen, memory, state)
+        gains = partial(_gains, decoder, batch, outputs, attention, memory, state)
         log_prob, entropy = (
-            None if one is None else captions.masked(one) for one in (seen.log_prob, seen.entropy)
+            None if one is None else captions.masked(one) for one in (attention.log_prob, attention.entropy)
         )
-        real = replace(seen, log_prob=log_prob, entropy=entropy)
-        term, more = estimator(Lesson(batch, real, right, gains, done, total))
+        real = replace(attention, log_prob=log_prob, entropy=entropy)
+        term, more = estimator(LossInputs(batch, real, right, gains, progress, total))
         loss, measures = loss + term, measures | more
-    return Taught(loss * batch.weight, measures, log_probs, seen)
+    return LossOutputs(loss * batch.weight, measures, log_probs, attention)
 
 
 @torch.no_grad()
 def _gains(
-    decoder: Decoder, batch: Batch, outputs: Tensor, seen: Glimpse, memory: Memory, state: State
+    decoder: Decoder, batch: Batch, outputs: Tensor, attention: Glimpse, memory: Memory, state: State
 ) -> Tensor:
     """Both passes are scored without the output's dropout, whose noise would drown the difference."""
     gains = memory.values.new_zeros(len(outputs))
@@ -73,7 +83,10 @@ def _gains(
         return gains
     captions, places = batch.control
     expected = replace(memory, mode="expectation", sampled=None)
-    passes = (outputs[places], seen[places], memory), (*decoder.force(expected, state, captions), expected)
+    passes = (
+        (outputs[places], attention[places], memory),
+        (*decoder.force(expected, state, captions), expected),
+    )
     with evaluating(decoder):
         chosen, usual = (
             decoder.log_probs(*one, captions.tokens).gather(1, captions.targets[:, None])[:, 0]

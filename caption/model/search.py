@@ -12,16 +12,14 @@ import torch
 from torch import Tensor
 
 from caption.config.settings import SearchSettings
-from caption.model.annotations import Annotations
-from caption.model.attention.estimator import draw
+from caption.model.annotations import Annotations, Rows
+from caption.model.attention.hard import draw
+from caption.model.backend import accelerated, backend
 from caption.model.decoders.base import Decoder
 from caption.model.hypothesis import Hypothesis, Trail
-from caption.model.kernels import Ops, current
-from caption.model.records import Glimpse
-from caption.model.rows import Rows
+from caption.model.state import Glimpse
 from caption.text.vocabulary import END, PAD, START, UNKNOWN
 
-STRIP = 64  # words
 POLL = 8  # off the CPU, ask only every so many steps whether all have ended: asking stalls the device
 
 
@@ -37,23 +35,15 @@ def ban(log_probs: Tensor, history: Tensor, no_repeat: int) -> Tensor:
     return log_probs
 
 
-def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` along each row. A CPU finds maxima much faster, and the best lie in the strips with the best."""
-    strips = values.shape[1] // STRIP
-    if not values.is_cpu or strips <= 2 * count:
-        return values.topk(count)
-    whole = torch.arange(values.shape[1])
-    chosen = values[:, : strips * STRIP].unflatten(1, (strips, STRIP)).amax(2).topk(count).indices
-    places = (chosen[..., None] * STRIP + whole[:STRIP]).flatten(1)
-    places = torch.cat([places, whole[strips * STRIP :].expand(len(values), -1)], 1)
-    best, among = values.gather(1, places).topk(count)
-    return best, places.gather(1, among)
+@accelerated
+def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return values.topk(count)
 
 
 def _best(log_probs: Tensor, rows: Rows, totals: Tensor, room: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each image's best continuations: their totals, parent slots and words, each [B, K]."""
     width = rows.width
-    best, words = _largest(log_probs, min(width, log_probs.shape[1]))
+    best, words = largest(log_probs, min(width, log_probs.shape[1]))
     candidates = (rows.spread(best) + totals[:, :, None]).flatten(1)
     totals, picked = candidates.topk(width)
     totals = totals.masked_fill(torch.arange(width, device=room.device) >= room, -torch.inf)
@@ -72,7 +62,7 @@ def _diverse(
     candidates = (rows.spread(log_probs) + totals[:, :, None]).unflatten(1, (-1, width))
     taken, found = log_probs.new_zeros(rows.images, words), []
     for group, own in enumerate(candidates.unbind(1)):
-        _, picked = _largest((own - diversity * taken[:, None]).flatten(1), width)
+        _, picked = largest((own - diversity * taken[:, None]).flatten(1), width)
         full = torch.arange(width, device=room.device) >= room[:, group, None]
         best = own.flatten(1).gather(1, picked).masked_fill(full, -torch.inf)
         taken.scatter_add_(1, picked % words, (best > -torch.inf).to(taken.dtype))
@@ -97,12 +87,11 @@ def _sampled(
 
 @torch.no_grad()
 def search(
-    decoder: Decoder, annotations: Tensor | Annotations, settings: SearchSettings, ops: Ops | None = None
+    decoder: Decoder, annotations: Tensor | Annotations, settings: SearchSettings
 ) -> list[list[Hypothesis]]:
     """Up to `beam` captions for each image, best first; those that were cut off come last."""
-    with (ops or current()).active():
-        annotations = Annotations.of(annotations)
-        links, endings, glimpses = _search(decoder, annotations, settings)
+    annotations = Annotations.of(annotations)
+    links, endings, glimpses = _search(decoder, annotations, settings)
     return _collect(links, endings, Trail(Glimpse.join(glimpses), annotations), settings)
 
 
@@ -134,10 +123,10 @@ def _search(
     source = every // width  # the row of `state` that each slot continues
     glimpses, links, endings, stepped = [], [], [], 0
     for time in range(settings.max_length):
-        going = totals.flatten() > -torch.inf
-        if (on_cpu or time % POLL == POLL - 1) and not going.any():
+        alive = totals.flatten() > -torch.inf
+        if (on_cpu or time % POLL == POLL - 1) and not alive.any():
             break
-        rows = Rows(going.nonzero()[:, 0], images, width) if on_cpu and memory.ops.packed else all_rows
+        rows = Rows(alive.nonzero()[:, 0], images, width) if on_cpu and backend().packed else all_rows
         output, glimpse, state = decoder.step(
             history[rows.slot, -1], state.take(source[rows.slot], rows), memory
         )

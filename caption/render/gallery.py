@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image, features
 
 from caption.base.maps import Maps
+from caption.render.contents import Entry, GalleryItem
 from caption.render.frames import check, lights, note, photograph, sentinel_shares, word_boxes
 from caption.render.looks import USUAL, Look
-from caption.render.records import Entry, GalleryItem
 
 PAGE_BYTES = 13_500_000  # what a gallery's data aims to stay within
 FEWEST_BYTES, MOST_BYTES = 2_500, 48_000  # of one photograph, as text

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from caption.render.records import Group, Report
+from caption.render.contents import Report, SeedGroup
 from caption.render.summary import p_value
 from caption.scoring.grounding import CONTROLS, HALLUCINATION, KINDS
 
@@ -25,7 +25,7 @@ HINTS = {
 
 
 @dataclass(frozen=True)
-class Table:
+class MeasureTable:
     title: str
     header: list[str]
     rows: list[tuple[str, list[Cell]]]
@@ -71,7 +71,7 @@ def text_lines(
     yield from [""] * bool(chair) + chair
 
 
-def report_tables(report: Report) -> Iterator[Table]:
+def report_tables(report: Report) -> Iterator[MeasureTable]:
     for kind, prefix in KINDS.items():
         groups = [group for group in report.groups if f"{prefix}peak" in group.controls]
         if groups:
@@ -86,7 +86,7 @@ def report_tables(report: Report) -> Iterator[Table]:
             "The share of a model's own captions (s), and of the objects in them (i), that name what is in "
         )
         hint += "neither the boxes nor the references. Lower is better."
-        yield Table("Objects that are not there", ["Model", *CHAIR.values()], rows, hint)
+        yield MeasureTable("Objects that are not there", ["Model", *CHAIR.values()], rows, hint)
     labels = {
         f"things_{prefix}{key}": f"{kind.capitalize()}: {label}"
         for (kind, prefix), (key, label) in product(KINDS.items(), MEASURES.items())
@@ -96,7 +96,7 @@ def report_tables(report: Report) -> Iterator[Table]:
             (f"{pair.a} minus {pair.b}", [_cell(name, pair.attention.get(name)) for name in names])
             for pair in report.differences
         ]
-        yield Table(
+        yield MeasureTable(
             "Differences in attention",
             ["Pair", *map(labels.__getitem__, names)],
             rows,
@@ -104,7 +104,7 @@ def report_tables(report: Report) -> Iterator[Table]:
         )
 
 
-def _against_controls(kind: str, prefix: str, groups: list[Group]) -> Table:
+def _against_controls(kind: str, prefix: str, groups: list[SeedGroup]) -> MeasureTable:
     measures = [key for key in MEASURES if any(prefix + key in group.controls for group in groups)]
     rows = []
     for (scope, words), group in product(SCOPES.items(), groups):
@@ -115,10 +115,10 @@ def _against_controls(kind: str, prefix: str, groups: list[Group]) -> Table:
                 cells.append(_cell(name, group.controls.get(name)))
             rows.append((f"{group.name}, on {words}", cells))
     header = [label for key in measures for label in (MEASURES[key].capitalize(), "Control", "Gain")]
-    return Table(f"Does the {kind} follow the word?", ["Model", *header], rows, HINTS[kind])
+    return MeasureTable(f"Does the {kind} follow the word?", ["Model", *header], rows, HINTS[kind])
 
 
-def _by_category(kind: str, prefix: str, groups: list[Group]) -> Table:
+def _by_category(kind: str, prefix: str, groups: list[SeedGroup]) -> MeasureTable:
     rows: list[tuple[str, list[Cell]]] = []
     for category, first in sorted(groups[0].categories.items(), key=lambda pair: -pair[1]["words"]):
         own = [group.categories[category] for group in groups]
@@ -127,4 +127,4 @@ def _by_category(kind: str, prefix: str, groups: list[Group]) -> Table:
         ]
         rows.append((category, [[f"{first['words']:,.0f}"], *cells]))
     header = ["Category", "Words", *(group.name for group in groups)]
-    return Table(f"The {kind}'s pointing, by category", header, rows, folded=True)
+    return MeasureTable(f"The {kind}'s pointing, by category", header, rows, folded=True)

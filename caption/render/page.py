@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Self
 
 from caption.base.maps import Maps
+from caption.render.contents import Entry, GalleryItem
 from caption.render.document import html_path, write_document
 from caption.render.gallery import PAGE_BYTES, item_record, json_line, thumbnail
 from caption.render.looks import USUAL, Look
-from caption.render.records import Entry, GalleryItem
 from caption.render.spool import Spool
 
 _USUAL_COUNT = 400

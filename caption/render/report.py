@@ -7,13 +7,13 @@ from pathlib import Path
 from caption.base import atomic
 from caption.errors import CaptionError
 from caption.render import curves, grounding, summary
+from caption.render.contents import SIGNIFICANCE, Report, SeedGroup
 from caption.render.document import html_path, write_document
+from caption.render.export import TABLES as TABLES
+from caption.render.export import table_files, table_texts
 from caption.render.figures import figure_bytes
 from caption.render.gallery import gallery_lines
 from caption.render.looks import USUAL, Look
-from caption.render.pasting import TABLES as TABLES
-from caption.render.pasting import table_files, table_texts
-from caption.render.records import SIGNIFICANCE, Group, Report
 
 
 def save_report(report: Report, path: Path | str, look: Look = USUAL) -> list[Path]:
@@ -51,7 +51,7 @@ def _check(report: Report) -> None:
             raise CaptionError(f"The report's {what} has {length} entries for {count} groups. Give one each.")
 
 
-def _charts(groups: Sequence[Group]) -> dict[str, str]:
+def _charts(groups: Sequence[SeedGroup]) -> dict[str, str]:
     """A data URL for each learning curve, by title."""
     runs = [(history, curves.colour(i)) for i, group in enumerate(groups) for history in group.histories]
     return {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from caption.render.records import METRICS, SIGNIFICANCE, Difference, Group, Report
+from caption.render.contents import METRICS, SIGNIFICANCE, Difference, Report, SeedGroup
 
 Table = tuple[list[str], list[list[object]]]
 
@@ -40,12 +40,12 @@ _HEADLINE = {
 LEADING = ("bleu4", "cider")  # on the page, where a phone shows only the first columns
 
 
-def page_labels(groups: Sequence[Group]) -> dict[str, str]:
+def page_labels(groups: Sequence[SeedGroup]) -> dict[str, str]:
     labels = metric_labels(groups)
     return {key: labels[key] for key in LEADING if key in labels} | labels
 
 
-def metric_labels(groups: Sequence[Group]) -> dict[str, str]:
+def metric_labels(groups: Sequence[SeedGroup]) -> dict[str, str]:
     """The metrics that any group has, the usual ones first."""
     present = {key: key for group in groups for key in group.metrics}
     labels = {key: label for key, label in METRICS.items() if key in present}
@@ -129,7 +129,7 @@ def _caveat(difference: Difference) -> list[str]:
     return [f"{name} has one seed, and is taken to vary by seed as much as the other." for name in alone]
 
 
-def attention_columns(groups: Sequence[Group]) -> dict[str, str]:
+def attention_columns(groups: Sequence[SeedGroup]) -> dict[str, str]:
     measured = {key for group in groups for key in _ATTENTION if attention_cell(group.attention, key) != "–"}
     if "mass" not in measured:
         measured.discard("words")
@@ -190,15 +190,15 @@ def data_table(report: Report) -> Table:
     ], rows
 
 
-def spread(group: Group, metric: str) -> float | None:
+def spread(group: SeedGroup, metric: str) -> float | None:
     return group.spread.get(metric) if len(group.runs) > 1 else None
 
 
-def _identity(group: Group) -> list[object]:
+def _identity(group: SeedGroup) -> list[object]:
     return [group.name, group.encoder, group.mode, len(group.runs)]
 
 
-def _score(group: Group, metric: str) -> str:
+def _score(group: SeedGroup, metric: str) -> str:
     if metric not in group.metrics:
         return "–"
     value, low, high = (number(part) for part in group.metrics[metric])

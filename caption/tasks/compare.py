@@ -12,27 +12,27 @@ from typing import Unpack
 
 import torch
 
+from caption.analysis.groups import Evaluation, Member, grouped, run_name
+from caption.base.outputs import guard
 from caption.config.effect import inert
 from caption.config.keywords import ReadingAndSearch
 from caption.config.settings import SearchSettings
 from caption.data.dataset import Example
+from caption.data.inputs import Data, dataset_files, open_data, take_reading
 from caption.errors import CaptionError, warn
-from caption.features.brought.store import Store
+from caption.features.precomputed.store import Store
 from caption.inference.captioner import Captioner
 from caption.inference.saved import BEST, find_model, load
+from caption.render.contents import METRICS, Difference, Entry, GalleryItem, Report, SeedGroup
 from caption.render.document import html_path
+from caption.render.export import chosen_columns, table_files
 from caption.render.looks import Look
-from caption.render.pasting import chosen_columns, table_files
-from caption.render.records import METRICS, Difference, Entry, GalleryItem, Group, Report
 from caption.render.report import save_report
 from caption.scoring.bootstrap import corrected, intervals, paired_test
 from caption.scoring.grounding import control_tests, group_tests
 from caption.scoring.metrics import image_statistics
 from caption.scoring.tallies import Resampled
-from caption.tasks.evaluate import Evaluation, evaluate
-from caption.tasks.groups import Member, grouped, run_name
-from caption.tasks.inputs import Data, dataset_files, open_data, take_reading
-from caption.tasks.outputs import guard
+from caption.tasks.evaluate import evaluate
 from caption.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -173,12 +173,12 @@ def _member(file: Path, model: Captioner, result: Evaluation) -> Member:
     )
 
 
-def _group(name: str, members: list[Member], judged: Resampled) -> Group:
+def _group(name: str, members: list[Member], judged: Resampled) -> SeedGroup:
     results = [member.evaluation for member in members]
     grounded = [result.grounding for result in results if result.grounding]
     meteor = ["meteor"] * all("meteor" in result.scores for result in results)
     seconds = [member.history[-1]["seconds"] for member in members if member.history]
-    return Group(
+    return SeedGroup(
         name=name,
         runs=[member.name for member in members],
         seeds=[result.conditions["seed"] for result in results],

@@ -8,15 +8,13 @@ import torch
 from torch import nn
 
 from caption.config.effect import inert, name_inert
-from caption.config.presets import Request
-from caption.config.settings import Settings
+from caption.config.request import Request
 from caption.data.dataset import Example
+from caption.devices import pick_device
 from caption.inference.captioner import Captioner
-from caption.model.devices import pick_device
 from caption.text.tokenisers import choose_tokeniser
-from caption.training.aligning import start_from_text
 from caption.training.corpus import Corpus
-from caption.training.starting import encoder_name, new_encoder, new_model, new_origin
+from caption.training.starting import encoder_name, new_encoder, new_model, new_origin, start_from_text
 
 
 def create(
@@ -31,7 +29,7 @@ def create(
     request = Request.of(
         preset, None, changes if encoder is None else changes | {"encoder": encoder_name(encoder)}
     )
-    settings, texts = request.over(Settings()), [captions] if isinstance(captions, str) else list(captions)
+    settings, texts = request.resolve(), [captions] if isinstance(captions, str) else list(captions)
     name_inert(request.chosen, inert(settings))
     tokeniser = choose_tokeniser(texts) if settings.tokeniser == "auto" else settings.tokeniser
     examples = [Example(f"caption {number}", Path(), (text,), number) for number, text in enumerate(texts, 1)]

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from caption.analysis.groups import Evaluation
 from caption.base.atomic import write_text
 from caption.config.effect import inert
-from caption.config.presets import resolve
+from caption.config.request import resolve
 from caption.data.scenes import SIZE, generate_scenes
 from caption.errors import CaptionError
 from caption.inference.saved import load
-from caption.tasks.evaluate import Evaluation, evaluate
+from caption.tasks.evaluate import evaluate
 from caption.tasks.train import train
 
 log = logging.getLogger(__name__)

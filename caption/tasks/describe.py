@@ -10,22 +10,20 @@ from typing import Unpack
 import torch
 
 from caption.base.atomic import write_text
-from caption.config.effect import name_inert
+from caption.base.outputs import guard
+from caption.config.effect import check_seed, name_inert
 from caption.config.keywords import Search
 from caption.config.options import chosen
 from caption.data.ids import expand_lists, image_ids
 from caption.data.images import find_images
+from caption.devices import enough_memory
 from caption.errors import CaptionError, warn
-from caption.features.brought.store import Store
+from caption.features.precomputed.store import Store
 from caption.inference.captioner import Captioner
 from caption.inference.description import Description
-from caption.inference.saved import DEFAULT_MODEL
-from caption.model.devices import enough_memory
+from caption.inference.saved import DEFAULT_MODEL, Models, open_model
 from caption.render.looks import FORMATS, Look
 from caption.scoring.results import write_results
-from caption.tasks.inputs import check_seed
-from caption.tasks.models import Models, open_model
-from caption.tasks.outputs import guard
 
 OVERLAY = ".attention."  # between an image's stem and its overlay's suffix
 

@@ -1,77 +1,38 @@
 """`caption eval`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 
+from caption.analysis.correctness import Judging
+from caption.analysis.details import detail_files, gather_details
+from caption.analysis.groups import Evaluation
 from caption.base import ranks
-from caption.config.effect import name_inert
+from caption.base.outputs import guard
+from caption.config.effect import check_seed, name_inert
 from caption.config.keywords import ReadingAndSearch
 from caption.data.dataset import Dataset, Example
+from caption.data.inputs import Data, choose_split, dataset_files, open_data, take_reading
 from caption.data.regions import Regions, find_regions
+from caption.devices import enough_memory, joined
 from caption.errors import CaptionError, warn
-from caption.features.brought.batches import BroughtFeatures
-from caption.features.brought.store import Store
 from caption.features.extraction import Features
+from caption.features.precomputed.source import PrecomputedFeatures
+from caption.features.precomputed.store import Store
 from caption.inference.captioner import Captioner, check_n_best
 from caption.inference.decoding import decode_several
-from caption.model.devices import enough_memory
-from caption.model.hypothesis import Hypothesis
+from caption.inference.saved import Models, listed, open_model
+from caption.inference.sources import EnsembleFeatures, features_for, source_for
 from caption.scoring.attention import map_statistics
 from caption.scoring.diversity import diversity
-from caption.scoring.grounding import Grounding, control_tests
+from caption.scoring.grounding import control_tests
 from caption.scoring.meteor import meteor_wanted
 from caption.scoring.metrics import score_captions
 from caption.scoring.results import write_results
 from caption.scoring.tallies import Resampled
-from caption.tasks.correctness import Judging
-from caption.tasks.details import Details, detail_files, gather_details
-from caption.tasks.inputs import (
-    Data,
-    check_seed,
-    choose_split,
-    dataset_files,
-    open_data,
-    take_reading,
-)
-from caption.tasks.models import Models, listed, open_model
-from caption.tasks.outputs import guard
-from caption.tasks.processes import joined
-from caption.tasks.supply import Gathered, features_for, supply_for
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    scores: dict[str, float]  # times 100
-    attention: dict[str, float]  # entropy and movement; correctness too, where regions are known
-    conditions: dict[str, Any]  # all that a score must be quoted with
-    examples: Sequence[Example]
-    texts: list[str]
-    found: list[Hypothesis]
-    grounding: Grounding | None = None  # where regions are known, as are the next two
-    intervals: dict[str, tuple[float, float, float]] = field(default_factory=dict)  # value, low, high
-    controls: dict[str, tuple[float, float, float, float]] = field(default_factory=dict)  # gain, low, high, p
-    diversity: dict[str, float] = field(default_factory=dict)  # of each image's `n_best` captions
-    details: Details | None = None  # if they were asked for
-
-    def summary(self) -> dict[str, Any]:
-        summary = {
-            **self.scores,
-            "images": len(self.examples),
-            **self.conditions,
-            "attention": self.attention,
-            **({"diversity": self.diversity} if self.diversity else {}),
-        }
-        if self.grounding is None:
-            return summary
-        return summary | {
-            "intervals": self.intervals,
-            "controls": self.controls,
-            "categories": self.grounding.categories,
-        }
 
 
 @enough_memory("--beam or --max-length")
@@ -116,13 +77,13 @@ def evaluate(
         settings = captioner.search_settings(**options)
         check_seed(search_seed, settings)
         check_n_best(n_best, settings)
-        supply = supply_for(captioner, examples, features, cache, skip_bad_images)
-        examples = supply.usable(examples, skip_bad_images)
+        feature_source = source_for(captioner, examples, features, cache, skip_bad_images)
+        examples = feature_source.usable(examples, skip_bad_images)
         if not examples:
             raise CaptionError(f"No image of the split {split!r} can be read.")
         others = (example for name, own in whole.splits.items() if name != split for example in own)
-        seen = captioner.origin.warn_of_overlap(split, examples, supply.digests(examples), others)
-        served = features_for(captioner, supply, examples)
+        seen = captioner.origin.warn_of_overlap(split, examples, feature_source.digests(examples), others)
+        served = features_for(captioner, feature_source, examples)
         several = decode_several(captioner, served, range(len(examples)), settings, search_seed, n_best)
         first = ranks.rank() == 0
 
@@ -156,7 +117,7 @@ def evaluate(
         sets = [[captioner.text(one) for one in own] for own in several]
         result = replace(result, diversity=diversity(sets, references, tokeniser))
     known = _known_regions(dataset, split, tokeniser, served, regions, deletion)
-    if deletion is not False and known and isinstance(served, Gathered):
+    if deletion is not False and known and isinstance(served, EnsembleFeatures):
         warn("The deletion test is left out: it needs an ensemble whose models share their encoder.")
         deletion = False
     judging = Judging(captioner, examples, served, settings.mode, search_seed)
@@ -177,7 +138,7 @@ def _known_regions(
     dataset: Dataset, split: str, tokeniser: str, served: Features, shape: str, deletion: bool | None
 ) -> Regions | None:
     known = find_regions(dataset, split, shape) if tokeniser in ("word", "nltk") else None
-    if known and isinstance(served, BroughtFeatures) and not served.located:
+    if known and isinstance(served, PrecomputedFeatures) and not served.located:
         warn("The features have no boxes, so whether attention falls on what a word names is not measured.")
         known = None
     given = ["regions"] * (shape != "box") + ["deletion"] * bool(deletion and known is None)

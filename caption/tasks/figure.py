@@ -10,20 +10,18 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from caption.config.effect import name_inert
+from caption.analysis.groups import run_name
+from caption.base.outputs import guard
+from caption.config.effect import check_seed, name_inert
 from caption.config.keywords import Search
 from caption.errors import CaptionError, warn
 from caption.inference.captioner import Captioner
 from caption.inference.description import Description
 from caption.inference.loading import Source, several
-from caption.inference.saved import DEFAULT_MODEL, find_model
+from caption.inference.saved import DEFAULT_MODEL, Models, find_model, listed, open_model
 from caption.render.comparison import COLUMN, Block, comparison_figure
 from caption.render.figures import figure_format, save_figure
 from caption.render.looks import Look
-from caption.tasks.groups import run_name
-from caption.tasks.inputs import check_seed
-from caption.tasks.models import Models, listed, open_model
-from caption.tasks.outputs import guard
 from caption.text.tokenisers import tokenise
 
 WORDS = 3  # that are shown unless others are asked for

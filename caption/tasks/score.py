@@ -9,11 +9,11 @@ from typing import Any, Unpack
 from caption.config.keywords import Reading
 from caption.data import names
 from caption.data.dataset import SPLITS, Example
+from caption.data.inputs import Data, open_data
 from caption.errors import CaptionError, warn
 from caption.scoring.meteor import meteor_wanted
 from caption.scoring.metrics import score_captions, segmented_differently
 from caption.scoring.results import read_results
-from caption.tasks.inputs import Data, open_data
 from caption.text.tokenisers import choose_tokeniser, tokenise
 
 

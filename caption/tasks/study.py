@@ -11,21 +11,22 @@ import torch
 
 from caption import __version__
 from caption.base.atomic import write_text
-from caption.config.presets import Request
+from caption.base.outputs import guard
+from caption.config.keywords import Reading
+from caption.config.plan import Planned, Vary, plan, share_of
+from caption.config.request import Request
 from caption.data.dataset import Dataset
+from caption.data.inputs import Data, choose_split, dataset_files, open_data
 from caption.errors import CaptionError
 from caption.inference.checkpoint import read_checkpoint
-from caption.inference.saved import stored_origin
+from caption.inference.saved import find_model, stored_origin, stored_settings
+from caption.render.contents import Report
+from caption.render.export import chosen_columns, table_files
 from caption.render.looks import Look
-from caption.render.pasting import chosen_columns, table_files
-from caption.render.records import Report
 from caption.tasks.compare import compare
-from caption.tasks.inputs import Data, choose_split, dataset_files, open_data, take_reading
-from caption.tasks.outputs import guard
-from caption.tasks.plan import Planned, Vary, plan, share_of
 from caption.tasks.train import run_settings
 from caption.tasks.workers import devices, train_all
-from caption.training.resuming import more_to_do
+from caption.training.phases import more_to_do
 from caption.training.run import Run, stored_training
 
 log = logging.getLogger(__name__)
@@ -71,21 +72,17 @@ def study(
     trained and reported before the error is raised.
     """
     folder = Path(out).expanduser()
-    runs, page = (
-        plan(folder, [presets] if isinstance(presets, str) else presets, seeds, vary, config, changes),
-        folder / "report.html",
+    start = stored_settings(read_checkpoint(find_model(init))) if init else None
+    runs = plan(
+        folder, [presets] if isinstance(presets, str) else presets, seeds, vary, config, changes, start
     )
+    page = folder / "report.html"
     mine, recipes = share_of(runs, share), list(dict.fromkeys(run.recipe for run in runs))
     if labels and len(labels) != len(recipes):
         raise CaptionError(f"Give --labels for each of the {len(recipes)} recipes: {', '.join(recipes)}.")
     Look.of(style, show), chosen_columns(columns)
-    reading = take_reading(
-        {
-            "image_column": image_column,
-            "caption_column": caption_column,
-            "split_column": split_column,
-            "encoding": encoding,
-        }
+    reading = Reading(
+        image_column=image_column, caption_column=caption_column, split_column=split_column, encoding=encoding
     )
     dataset = open_data(data, images, photographs_optional=features is not None, **reading)
     dataset.split(choose_split(dataset, split))
@@ -149,10 +146,9 @@ def _done(planned: Planned, config: str | Path | None, dataset: Dataset) -> bool
         over = not more_to_do(last, settings, run)
     except CaptionError:
         return False
-    if over and len(run.history()) < len(
-        stored_training(last)[0].history
-    ):  # it was killed between two writes
-        run.write_records(settings, stored_training(last)[0].history)
+    history = stored_training(last)[0].history
+    if over and len(run.history()) < len(history):  # it was killed between two writes
+        run.write_records(settings, history)
     if over and stored_origin(last).data != dataset.name:
         raise CaptionError(
             f"{run.folder} was trained on {stored_origin(last).data}, not {dataset.name}. Choose another --out."

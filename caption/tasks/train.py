@@ -12,26 +12,24 @@ from torch import nn
 
 from caption.config.effect import inert, name_inert
 from caption.config.keywords import Reading
-from caption.config.presets import Request
-from caption.config.registry import BROUGHT, ENCODERS, MECHANISMS
+from caption.config.registry import ENCODERS, MECHANISMS, PRECOMPUTED
+from caption.config.request import UNRECORDED, Request
 from caption.config.settings import Settings
+from caption.data.inputs import Data
+from caption.devices import enough_memory, joined
 from caption.errors import CaptionError, warn
-from caption.features.brought.batches import BroughtFeatures, common_width
-from caption.features.resident import resident
+from caption.features.extraction import resident
+from caption.features.precomputed.source import PrecomputedFeatures, common_width
 from caption.inference.checkpoint import Checkpoint, read_checkpoint
 from caption.inference.origin import data_digest, fingerprints
 from caption.inference.saved import find_model, model_name, restore_model, stored_origin, stored_settings
-from caption.model.devices import enough_memory
-from caption.tasks.inputs import Data
-from caption.tasks.material import Material, Paths
-from caption.tasks.processes import joined
-from caption.tasks.supply import Photographs
+from caption.inference.sources import Photographs
 from caption.text.tokenisers import choose_tokeniser
-from caption.training.aligning import start_from_text
 from caption.training.loop import Trainer
-from caption.training.resuming import checkpoint_to_resume, finished
+from caption.training.mix import DataMix, Paths
+from caption.training.phases import checkpoint_to_resume, finished
 from caption.training.run import Progress, Run, stored_training
-from caption.training.starting import encoder_name, inherited_settings, new_encoder, new_model, new_origin
+from caption.training.starting import encoder_name, new_encoder, new_model, new_origin, start_from_text
 
 log = logging.getLogger(__name__)
 
@@ -71,16 +69,17 @@ def train(
     request = Request.of(
         preset, config, changes if encoder is None else changes | {"encoder": encoder_name(encoder)}
     )
-    if not (resume or init):  # a mistake in the settings is told before any slow work
-        request.over(Settings())
+    source = read_checkpoint(find_model(init)) if init and not (resume and run.last.exists()) else None
+    new = (
+        None if resume else run_settings(request, None, source)
+    )  # a mistake is told before anything is written
     with joined(device) as device, run.locked():
         last = checkpoint_to_resume(run, resume, overwrite)
-        source = read_checkpoint(find_model(init)) if init and last is None else None
-        settings = run_settings(request, last, source)
+        settings = new or run_settings(request, last, source)
         if last is not None and finished(last, settings, run):
             return run
         if features is not None and not (last or source):  # their width is not known yet
-            settings = settings.updated({"encoder": BROUGHT})
+            settings = settings.updated({"encoder": PRECOMPUTED})
         _announce(settings, request, features is not None)
         reading = Reading(
             image_column=image_column,
@@ -89,32 +88,34 @@ def train(
             encoding=encoding,
         )
         hashed = last is not None and not stored_origin(last).version
-        material = Material.of(data, images, settings, features is not None, hashed, **reading)
-        brought = None if features is None else material.brought(features, settings.skip_bad_images)
-        if brought:
-            width = common_width(brought.items.values(), int(settings.encoder.removeprefix(BROUGHT) or 0))
-            settings = settings.updated({"encoder": f"{BROUGHT}{width}"})
+        mix = DataMix.of(data, images, settings, features is not None, hashed, **reading)
+        precomputed = None if features is None else mix.precomputed(features, settings.skip_bad_images)
+        if precomputed:
+            width = common_width(
+                precomputed.items.values(), int(settings.encoder.removeprefix(PRECOMPUTED) or 0)
+            )
+            settings = settings.updated({"encoder": f"{PRECOMPUTED}{width}"})
 
         model = restore_model(last, settings, module) if last else None
         network = (model.encoder if model else new_encoder(settings, source, module)).to(device)
         if settings.encoder == "small-cnn" and not settings.finetune and source is None:
             warn("small-cnn has no pretrained weights: give --finetune 3 to train it.")
         network.unfreeze(settings.finetune)
-        supply = brought or Photographs(network, cache, bool(settings.finetune))
-        material = material.usable(supply, settings.skip_bad_images)
+        feature_source = precomputed or Photographs(network, cache, bool(settings.finetune))
+        mix = mix.usable(feature_source, settings.skip_bad_images)
         tokeniser = model.vocabulary.tokeniser if model else settings.tokeniser
         if tokeniser == "auto":
-            tokeniser = choose_tokeniser(text for example in material.training for text in example.captions)
-        corpus, validation = material.corpus(tokeniser, settings.max_words), material.validation
+            tokeniser = choose_tokeniser(text for example in mix.training for text in example.captions)
+        corpus, validation = mix.corpus(tokeniser, settings.max_words), mix.validation
         examples = [*corpus.examples, *validation]
-        contents = supply.digests(examples)
+        contents = feature_source.digests(examples)
         identity = data_digest((corpus.examples, validation), contents)
         progress, state = stored_training(last) if last else (Progress(corpus.fingerprint()), None)
         if model and (
             progress.data != corpus.fingerprint() or model.origin.data_digest not in ("", identity)
         ):
             raise CaptionError(
-                f"{run.folder} was trained or validated on other images or captions than {material.name}. "
+                f"{run.folder} was trained or validated on other images or captions than {mix.name}. "
                 "Resume it with its own data, or start a new run from it with --init."
             )
         fresh = model is None
@@ -122,46 +123,43 @@ def train(
             model = new_model(settings, network, corpus, tokeniser, source)
             model.origin = new_origin(model, request.preset, source)
         known = fingerprints(corpus.examples, contents[: len(corpus.examples)], model.origin)
-        model.origin = replace(model.origin, data=material.name, data_digest=identity, **known)
+        model.origin = replace(model.origin, data=mix.name, data_digest=identity, **known)
         model.name = model_name(run.best)
         model.origin.warn_of_overlap("val", validation, contents[len(corpus.examples) :], corpus.examples)
         log.info(
             f"Training on {len(corpus.examples):,} images, {sum(map(len, corpus.words)):,} captions and "
             f"{len(model.vocabulary.words):,} words; validating on {len(validation):,} images; device {device}."
         )
-        served = supply.features(examples)
-        if settings.smoothing and isinstance(served, BroughtFeatures) and not served.located:
+        served = feature_source.features(examples)
+        if settings.smoothing and isinstance(served, PrecomputedFeatures) and not served.located:
             raise CaptionError(
                 "--smoothing needs to know where each vector lies, and these features have no boxes."
             )
         if fresh:
             start_from_text(model, source, served, len(corpus.examples), cache)
         served = resident(served, len(examples), device)
-        Trainer(model.to(device), corpus, validation, served, run, progress, material.sets).train(state)
+        Trainer(model.to(device), corpus, validation, served, run, progress, mix.sets).train(state)
     return run
 
 
 def run_settings(request: Request, last: Checkpoint | None, source: Checkpoint | None) -> Settings:
     """Of a run that goes on from `last`, starts from the model `source`, or starts afresh."""
-    if model := last or source:
-        request = request.for_decoder(stored_settings(model).decoder)
-    if last is not None:
-        origin, stored = stored_origin(last), stored_settings(last)
-        another = origin.version and origin.preset != request.preset
-        settings = (request if another else request.resumed()).over(stored)
-        same = encoder_name(settings.encoder) == encoder_name(stored.encoder)  # format 1 kept relative paths
-        return settings.updated({"encoder": stored.encoder}) if same else settings
-    settings = request.started().over(inherited_settings(source)) if source else request.over(Settings())
-    return settings.updated({"encoder": encoder_name(settings.encoder)})
+    if last is None:
+        settings = request.resolve(stored_settings(source) if source else None, init=source is not None)
+        return settings.updated({"encoder": encoder_name(settings.encoder)})
+    origin, stored = stored_origin(last), stored_settings(last)
+    settings = request.resolve(stored, begun=origin.preset if origin.version else UNRECORDED)
+    same = encoder_name(settings.encoder) == encoder_name(stored.encoder)  # format 1 kept relative paths
+    return settings.updated({"encoder": stored.encoder}) if same else settings
 
 
-def _announce(settings: Settings, request: Request, brought: bool) -> None:
+def _announce(settings: Settings, request: Request, precomputed: bool) -> None:
     """Name the mechanism, and whatever was asked for in vain."""
-    if brought != settings.encoder.startswith(BROUGHT):
-        remedy = "Leave out --features" if brought else "Give --features"
+    if precomputed != settings.encoder.startswith(PRECOMPUTED):
+        remedy = "Leave out --features" if precomputed else "Give --features"
         raise CaptionError(f"The model's encoder is {settings.encoder}. {remedy}.")
     ENCODERS.chosen(settings).check(settings)
     reasons = inert(settings)
     parts = ", ".join(f"{kind} {getattr(settings, kind)}" for kind in MECHANISMS if kind not in reasons)
-    log.info(f"Attention: {parts}; encoder {'none' if brought else settings.encoder}.")
+    log.info(f"Attention: {parts}; encoder {'none' if precomputed else settings.encoder}.")
     name_inert(request.chosen, reasons)

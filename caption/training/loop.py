@@ -26,16 +26,17 @@ from caption.features.extraction import THREADS, Features
 from caption.inference.captioner import Captioner
 from caption.inference.checkpoint import read_checkpoint, write_checkpoint
 from caption.inference.decoding import decode_split
-from caption.model.batches import Batch, make_batch, sampling_chance
-from caption.model.records import Measures
+from caption.model.attention.hard import sampling_chance
+from caption.model.batches import Batch, make_batch
+from caption.model.state import Measures
 from caption.scoring.attention import map_statistics
 from caption.training import monitor
 from caption.training.corpus import Corpus
 from caption.training.interrupts import stop_requests
+from caption.training.monitor import validation_scores
 from caption.training.phases import PHASES, phase_goes_on, phases_left
 from caption.training.run import STATE, Progress, Run
 from caption.training.stepper import Stepper
-from caption.training.validation import validation_scores
 
 log = logging.getLogger(__name__)
 SYNC_EVERY = 25  # steps between two readings of the measures, which stall a GPU
@@ -171,11 +172,11 @@ class Trainer:
         self._check(stepper)
         self._tick()
         if self.writes:
-            facts, tensors = self.model.contents()
+            metadata, tensors = self.model.contents()
             tensors |= {STATE + name: value for name, value in stepper.state().items()}
-            facts["progress"] = asdict(self.progress)
+            metadata["progress"] = asdict(self.progress)
             self.run.settle()
-            self.run.write(self.run.last, partial(write_checkpoint, facts=facts, tensors=tensors))
+            self.run.write(self.run.last, lambda path: write_checkpoint(path, metadata, tensors))
             self.run.write_records(self.settings, self.progress.history)
         self._saved_at = time.monotonic()
 

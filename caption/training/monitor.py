@@ -1,19 +1,40 @@
-"""What the user sees after each epoch: a line, warnings, TensorBoard and the curves."""
+"""After each epoch: the validation scores, a line, warnings, TensorBoard and the curves."""
 
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
+from statistics import fmean
 
 import numpy as np
 
 from caption.base.maps import Maps
+from caption.data.dataset import Example
 from caption.errors import warn
+from caption.scoring.metrics import score_captions
 from caption.training.run import EVENTS, History, Run
 
 log = logging.getLogger(__name__)
 ALIKE = 0.9  # share of validation captions that are one and the same
 STILL = 0.02  # total variation between the maps of successive words
 FEW = 10  # validation images, below which sameness says nothing
+
+
+def validation_scores(
+    texts: Sequence[str], examples: Sequence[Example], sets: dict[str, int], tokeniser: str
+) -> dict[str, float]:
+    """`sets` gives the number of images of each of several data sets, in order.
+
+    Each is then scored on its own, as `cider/NAME`, and `cider` is the mean of those.
+    """
+    pairs, each = zip(texts, (example.captions for example in examples), strict=True), {}
+    for name, size in (sets or {"": len(texts)}).items():
+        own, references = zip(*islice(pairs, size), strict=True)
+        each[name] = score_captions(own, references, tokeniser)
+    means = {
+        metric: fmean(scores[metric] for scores in each.values()) for metric in next(iter(each.values()))
+    }
+    return means | {f"{metric}/{name}": each[name][metric] for name in sets for metric in ("bleu4", "cider")}
 
 
 def summarise(epoch: dict) -> None:

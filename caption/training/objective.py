@@ -4,12 +4,13 @@ from torch import Tensor, nn
 
 from caption.base import ranks
 from caption.data.transform import augment
+from caption.fast.tuned import TunedBackend
 from caption.inference.captioner import Captioner
 from caption.model.annotations import Annotations
+from caption.model.backend import PLAIN
 from caption.model.batches import Batch
-from caption.model.kernels import PLAIN, TunedOps
-from caption.model.loss import teach
-from caption.model.records import Measures
+from caption.model.loss import compute_loss
+from caption.model.state import Measures
 
 
 class Objective(nn.Module):
@@ -24,7 +25,7 @@ class Objective(nn.Module):
             inputs = self.model.encoder(augment(inputs) if settings.augment else inputs)
         # On a GPU --compile means a graph of the whole step, which leaves nothing for torch.compile to save.
         fused = settings.compile and self.model.device.type != "cuda"
-        with (TunedOps(fused) if settings.tuned else PLAIN).active():
+        with (TunedBackend(fused) if settings.tuned else PLAIN).active():
             return self.loss(self.model.decoder.thinned(Annotations.of(inputs)), batch, done)
 
     def loss(self, annotations: Annotations, batch: Batch, done: float) -> tuple[Tensor, Measures]:
@@ -34,5 +35,7 @@ class Objective(nn.Module):
 class Likelihood(Objective):
     def loss(self, annotations: Annotations, batch: Batch, done: float) -> tuple[Tensor, Measures]:
         model = self.model
-        taught = teach(model.decoder, model.estimator, self.settings, annotations, batch, done, ranks.total)
-        return taught.loss, taught.measures
+        outputs = compute_loss(
+            model.decoder, model.estimator, self.settings, annotations, batch, done, ranks.total
+        )
+        return outputs.loss, outputs.measures

@@ -1,14 +1,26 @@
-"""The phases of training, in the order in which they run. Each starts from the best weights so far."""
+"""The phases of training, each of which starts from the best weights so far, and whether a run can go on."""
 
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
+from caption.base import ranks
+from caption.config.options import flag
 from caption.config.settings import Settings
+from caption.errors import CaptionError, warn
 from caption.inference.captioner import Captioner
+from caption.inference.checkpoint import Checkpoint, read_checkpoint
+from caption.inference.saved import stored_settings
 from caption.training.corpus import Corpus
 from caption.training.objective import Likelihood, Objective
-from caption.training.run import Progress
+from caption.training.run import Progress, Run, stored_training
 from caption.training.selfcritical import SelfCritical
+
+log = logging.getLogger(__name__)
+MAY_CHANGE = {
+    *("epochs", "scst_epochs", "patience", "learning_rate", "encoder_learning_rate", "scst_learning_rate"),
+    *("clip", "precision", "tuned", "compile", "monitor", "checkpoint_minutes"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,3 +47,65 @@ def phases_left(progress: Progress, settings: Settings) -> list[str]:
 
 def phase_goes_on(progress: Progress, epochs: int, patience: int) -> bool:
     return progress.validated < epochs and not (patience and progress.stale >= patience)
+
+
+def checkpoint_to_resume(run: Run, resume: bool, overwrite: bool) -> Checkpoint | None:
+    """The state to go on from, if any. Nothing in the folder is replaced unasked."""
+    present = [path.name for path in run.files if path.exists()]
+    resumable = ranks.gather(run.last.exists())[0]
+    if resume and resumable:
+        return read_checkpoint(run.last)
+    if strangers := run.strangers():
+        raise CaptionError(
+            f"{run.folder} holds {', '.join(strangers)}, which no run of caption wrote. Choose another --out."
+        )
+    if present and not overwrite:
+        remedy = (
+            "Go on with --resume"
+            if resumable
+            else f"Without {run.last.name} it cannot be resumed: use --init"
+        )
+        raise CaptionError(
+            f"{run.folder} already holds {', '.join(present)}. {remedy}, choose another --out, "
+            "or replace it with --overwrite."
+        )
+    if resume:
+        log.info(f"{run.folder} has no checkpoint yet, so training starts from the beginning.")
+    return None
+
+
+def more_to_do(last: Checkpoint, settings: Settings, run: Run) -> bool:
+    """Whether a run has anything left to do. Settings that would make it another run are refused."""
+    stored, (progress, _) = stored_settings(last), stored_training(last)
+    before, now = asdict(stored), asdict(settings)
+    free = MAY_CHANGE.copy()
+    for name in list(PHASES)[: list(PHASES).index(progress.phase)]:  # these are over, and cannot be redone
+        free -= {PHASES[name].epochs, PHASES[name].learning_rate}
+    for name, value in now.items():
+        if value != before.get(name) and name not in free:
+            raise CaptionError(
+                f"{run.folder} was started with {flag(name)} {before.get(name)} and is in its {progress.phase} "
+                f"phase, so it cannot resume with {value}. Leave that setting out, or start a new run with --init."
+            )
+    budget = PHASES[progress.phase].epochs
+    later = set(phases_left(progress, settings)) - {progress.phase}
+    if later and now[budget] < progress.validated:
+        raise CaptionError(
+            f"{run.folder} has had {progress.validated} epochs. Give {flag(budget)} at least that."
+        )
+    return bool(later) or phase_goes_on(progress, now[budget], settings.patience)
+
+
+def finished(last: Checkpoint, settings: Settings, run: Run) -> bool:
+    """If it is, say so, and bring its records up to date."""
+    if more_to_do(last, settings, run):
+        return False
+    stored, (progress, _) = stored_settings(last), stored_training(last)
+    budget = PHASES[progress.phase].epochs
+    if ranks.rank() == 0:
+        run.write_records(stored, progress.history)
+    more = "--patience" if progress.validated < getattr(settings, budget) else flag(budget)
+    warn(
+        f"{run.folder} has finished, after {len(progress.history)} epochs. Raise {more} to train it further."
+    )
+    return True

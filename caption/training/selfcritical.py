@@ -16,10 +16,12 @@ from torch import Tensor
 from caption.config.settings import SearchSettings
 from caption.inference.captioner import Captioner
 from caption.model.annotations import Annotations
-from caption.model.batches import Batch, runs_dense
-from caption.model.captions import Captions, send
-from caption.model.records import Measures
+from caption.model.backend import send
+from caption.model.batches import Batch, Captions, runs_dense
+from caption.model.decoders.base import log_softmax
+from caption.model.loss import cross_entropy
 from caption.model.search import sample
+from caption.model.state import Measures
 from caption.scoring.reward import CiderReward
 from caption.text.vocabulary import END, PAD, START, UNKNOWN
 from caption.training.objective import Objective
@@ -53,14 +55,12 @@ class SelfCritical(Objective):
         advantage = send(advantage.flatten()[captions.order], device)
         captions = captions.to(device)
         memory, state = decoder.open(annotations, self.sampling.mode)
-        outputs, seen = decoder.force(memory, state, captions)
-        logits = decoder.log_probs(outputs, seen, memory, captions.tokens) / self.sampling.temperature
+        outputs, attention = decoder.force(memory, state, captions)
+        logits = decoder.log_probs(outputs, attention, memory, captions.tokens) / self.sampling.temperature
         banned = torch.zeros_like(logits[0])
         for token in (PAD, START, UNKNOWN):  # as they were in the sampling
             banned[token].fill_(-torch.inf)
-        losses, log_probs = memory.ops.cross_entropy(
-            memory.ops.log_softmax(logits + banned), captions.targets, 0.0
-        )
+        losses, log_probs = cross_entropy(log_softmax(logits + banned), captions.targets, 0.0)
         loss = (captions.padded(losses).sum(0) * advantage).sum() * batch.image_weight / samples
         count = log_probs.new_full
         return loss, {

@@ -1,8 +1,7 @@
-"""A model's first weights: fresh, from word vectors, or from another model."""
+"""A model's first weights: fresh, from word vectors, from the encoder's text tower, or from another model."""
 
 import logging
 from collections import Counter
-from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
@@ -10,11 +9,14 @@ import torch
 from torch import nn
 
 from caption import __version__
-from caption.base.memory import check_memory
+from caption.base.limits import check_memory
 from caption.config.registry import DECODERS
-from caption.config.settings import DecoderSettings, EncoderSettings, SearchSettings, Settings, settings_from
-from caption.errors import CaptionError
+from caption.config.settings import Settings
+from caption.errors import CaptionError, warn
+from caption.features.backbones import OWN
 from caption.features.encoder import Encoder
+from caption.features.extraction import Features
+from caption.features.texts import text_vectors
 from caption.inference.captioner import Captioner
 from caption.inference.checkpoint import Checkpoint
 from caption.inference.origin import Origin
@@ -25,21 +27,15 @@ from caption.inference.saved import (
     stored_settings,
     stored_vocabulary,
 )
-from caption.model.encoders.backbones import OWN
+from caption.model.annotations import Annotations
+from caption.model.decoders.aligned import Aligned
 from caption.text.vectors import read_vectors
 from caption.text.vocabulary import END, Vocabulary
 from caption.training.corpus import Corpus
 
 log = logging.getLogger(__name__)
 COPIES = 4  # of each weight in training, at the least: itself, its gradient, and the optimiser's two moments
-
-
-def inherited_settings(source: Checkpoint) -> Settings:
-    """A run that starts from a model takes its shape, and how it searches; not how it was trained."""
-    stored = asdict(stored_settings(source))
-    names = chain(EncoderSettings.names(), DecoderSettings.names(), SearchSettings.names())
-    own = stored.keys() - Settings.names()  # the options of plugins' parts
-    return settings_from({name: stored[name] for name in {*names, *own} - {"dropout", "feature_rate"}})
+SAMPLE = 256  # training images at most, from which the annotations' centre and spread are taken
 
 
 def encoder_name(encoder: str | Path | nn.Module) -> str:
@@ -150,3 +146,32 @@ def new_origin(model: Captioner, preset: str, source: Checkpoint | None) -> Orig
         contents=earlier.contents,
         names=earlier.names,
     )
+
+
+def start_from_text(
+    model: Captioner,
+    source: Checkpoint | None,
+    features: Features | None,
+    images: int,
+    cache: str | Path | None,
+) -> None:
+    """A model that starts from an aligned `source` only looks up its new words."""
+    decoder, backbone, words = model.decoder, model.encoder.backbone, model.vocabulary.words
+    if not (isinstance(decoder, Aligned) and model.settings.text_start):
+        return
+    head, device = backbone.text_head(), model.encoder.mean.device
+    if head is None or features is None:
+        cause = (
+            "the pretrained last stage of SigLIP, base or large"
+            if head is None
+            else "images, which `caption.train` has"
+        )
+        warn(f"No effect from --text-start: it needs {cause}. The words' vectors are random.")
+    elif source is not None and decoder.basis.any():
+        if new := words[len(stored_vocabulary(source).words) :]:
+            decoder.name_words(text_vectors(model.settings.encoder, new, device, cache))
+    else:
+        sample = Annotations.of(features.annotations(range(0, images, -(-images // SAMPLE))))
+        decoder.align(
+            text_vectors(model.settings.encoder, words, device, cache), head, sample.to("cpu", torch.float32)
+        )

@@ -13,12 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from caption.base import ranks
 from caption.config.settings import Settings
+from caption.devices import autocast
+from caption.errors import warn
+from caption.fast.graphs import Graphs
+from caption.fast.private import lerp_each
 from caption.model.batches import Batch
-from caption.model.devices import autocast
-from caption.model.kernels.private import lerp_each
-from caption.model.records import Measures
-from caption.training.graphs import Graphs, wants_graphs
-from caption.training.objective import Objective
+from caption.model.state import Measures
+from caption.training.objective import Likelihood, Objective
 
 Scalar = float | Tensor  # a tensor in a CUDA graph, which would keep a number for ever
 
@@ -182,3 +183,20 @@ def _laid_out(value: Tensor, weight: Tensor) -> Tensor:
     """The fused optimiser reads gradients and moments by the layout of their weights."""
     differs = value.shape == weight.shape and value.stride() != weight.stride()
     return torch.empty_like(weight).copy_(value) if differs else value
+
+
+def wants_graphs(objective: Objective) -> bool:
+    settings = objective.settings
+    if not (settings.compile and settings.tuned and objective.model.device.type == "cuda"):
+        return False
+    obstacles = {
+        "the self-critical phase": not isinstance(objective, Likelihood),
+        "several processes": ranks.world() > 1,
+        "--finetune with --augment": settings.finetune and settings.augment,
+        "--scheduled-sampling": settings.scheduled_sampling,
+    }
+    if named := [name for name, present in obstacles.items() if present]:
+        warn(
+            f"No effect from --compile under {' and '.join(named)}: such a step needs the host, so it runs eagerly."
+        )
+    return not named

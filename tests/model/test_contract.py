@@ -11,10 +11,11 @@ from PIL import Image
 from support import CAPTIONS, annotations, batch_for, every_combination, loss_and_gradients, tiny_model
 
 import caption
+from caption.fast import additive, deferred
+from caption.fast.private import has_onednn
+from caption.fast.tuned import TunedBackend
 from caption.model.annotations import Annotations
-from caption.model.attention import estimator
-from caption.model.kernels import TunedOps, additive, matrices, native
-from caption.model.kernels.private import has_onednn
+from caption.model.attention import hard
 from caption.model.search import search
 from caption.training.objective import Likelihood
 from caption.training.stepper import Stepper
@@ -53,7 +54,7 @@ def test_search_agrees_with_forced_rescoring_and_with_single_images(choices):
     for image, beams in zip(features, together, strict=True):
         (alone,) = model.search(image[None], settings)
         assert [one.ids for one in alone] == [one.ids for one in beams]
-        forced = model.follow(
+        forced = model.forced_decode(
             image[None], [[model.vocabulary.decode(one.ids) for one in beams]], settings.mode
         )
         for found, again in zip(beams, forced, strict=True):
@@ -78,7 +79,7 @@ def test_saving_and_loading_change_nothing(choices, tmp_path):
 
 def without_draws(monkeypatch):
     """The plain path also draws for padding, so both paths are given draws that depend on nothing."""
-    monkeypatch.setattr(estimator, "draw", lambda chances: (chances.cumsum(-1) < 0.6).sum(-1, keepdim=True))
+    monkeypatch.setattr(hard, "draw", lambda chances: (chances.cumsum(-1) < 0.6).sum(-1, keepdim=True))
     monkeypatch.setattr(torch, "randn_like", lambda like: torch.full_like(like, 0.7))
     monkeypatch.setattr(torch.Tensor, "exponential_", lambda self: self.fill_(1.0))
 
@@ -99,11 +100,11 @@ def test_the_tuned_path_equals_the_plain_one(choices, monkeypatch):
 @every_combination
 def test_so_it_does_in_float32_through_onednn_and_the_c_kernel(choices, monkeypatch):
     without_draws(monkeypatch)
-    monkeypatch.setattr(matrices, "WORTH_PACKING", 0)
+    monkeypatch.setattr(deferred, "WORTH_PACKING", 0)
     monkeypatch.setattr(additive, "WORTH_BUILDING", (0, 0))
-    onednn, kernel = Mock(wraps=matrices.onednn_linear), Mock(wraps=native.call)
-    monkeypatch.setattr(matrices, "onednn_linear", onednn)
-    monkeypatch.setattr(native, "call", kernel)
+    onednn, kernel = Mock(wraps=deferred.onednn_linear), Mock(wraps=additive.call)
+    monkeypatch.setattr(deferred, "onednn_linear", onednn)
+    monkeypatch.setattr(additive, "call", kernel)
     models = (
         tiny_model(dtype=torch.float32, tuned=tuned, coverage=0.3, **choices) for tuned in (False, True)
     )
@@ -111,7 +112,7 @@ def test_so_it_does_in_float32_through_onednn_and_the_c_kernel(choices, monkeypa
     torch.testing.assert_close(*results, atol=3e-4, rtol=1e-3)
     assert onednn.called == has_onednn()
     additive_score = choices.get("readout") in ("soft", "hard") and choices.get("score", "concat") == "concat"
-    assert kernel.called == (additive_score and native.library() is not None)
+    assert kernel.called == (additive_score and additive.library() is not None)
 
 
 @every_combination
@@ -149,5 +150,7 @@ def test_a_step_makes_no_tensor_on_another_device_and_reads_none(choices):
     stepper = Stepper(Likelihood(model).to("meta"), 1e-3, 10)
     measures = stepper(batch_for(model, CAPTIONS), 0)
     assert all(tensor.is_meta for pair in measures.values() for tensor in pair)
-    with pytest.raises(NotImplementedError, match="copy out of meta"):  # only when results are collected
-        search(model.decoder, annotations().to("meta"), model.search_settings(max_length=3), TunedOps())
+    with TunedBackend().active(), pytest.raises(NotImplementedError, match="copy out of meta"):
+        search(
+            model.decoder, annotations().to("meta"), model.search_settings(max_length=3)
+        )  # fails only at the end

@@ -14,7 +14,7 @@ from caption.text.vocabulary import END
 def chances(model, ids):
     """Of each next word, by following a caption that goes on with it."""
     captions = [model.vocabulary.decode([*ids, word]) for word in range(4, 9)]
-    *longer, ended = model.follow(annotations(1), [[*captions, model.vocabulary.decode(ids)]], "auto")
+    *longer, ended = model.forced_decode(annotations(1), [[*captions, model.vocabulary.decode(ids)]], "auto")
     totals = {word: float(one.word_log_probs.sum()) for word, one in enumerate(longer, 4)}
     return totals | ({END: ended.log_prob} if ids else {})
 
@@ -29,7 +29,7 @@ def test_an_ensemble_has_the_mean_probability_and_the_mean_map(kinds):
     settings = ensemble.search_settings(max_length=5)
     for found in ensemble.search(annotations(1), settings)[0]:
         words = [[ensemble.vocabulary.decode(found.ids)]]
-        each = [model.follow(annotations(1), words, model.decoder.modes[0])[0] for model in models]
+        each = [model.forced_decode(annotations(1), words, model.decoder.modes[0])[0] for model in models]
         word_chances = np.exp(
             [[*one.word_log_probs, one.log_prob - one.word_log_probs.sum()] for one in each]
         )

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import caption
 from caption.config.registry import SCORES, WINDOWS
-from caption.model.attention.windows import STEADY
-from caption.model.kernels import TunedOps
+from caption.fast.tuned import TunedBackend
+from caption.model.attention.luong import STEADY
 
 CELLS = list(itertools.product(range(GRID[0]), range(GRID[1])))
 
@@ -19,7 +19,7 @@ CELLS = list(itertools.product(range(GRID[0]), range(GRID[1])))
 def stepped(steps=2, mode="argmax", **choices):
     """The decoder, the annotations [L, D], the state before the last step, and what that step gave."""
     decoder = tiny_model(**choices).decoder
-    with TunedOps().active():
+    with TunedBackend().active():
         memory, after = decoder.open(annotations(1), mode)
         for _ in range(steps):
             before = after

@@ -10,9 +10,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from caption import CaptionError
+from caption.fast.tuned import TunedBackend
+from caption.model.annotations import Rows
 from caption.model.attention.marginal import REACH, Mixture
-from caption.model.kernels import PLAIN, TunedOps
-from caption.model.rows import Rows
+from caption.model.backend import PLAIN
 from caption.text.vocabulary import END, START
 
 ROWS = Rows(torch.tensor([0, 4, 1, 3, 5]), 2, 3)
@@ -25,7 +26,7 @@ def enumerated(s, u, scores):
     return scores.log_softmax(-1)[..., None] + each
 
 
-@pytest.mark.parametrize("ops", [lambda: PLAIN, TunedOps])
+@pytest.mark.parametrize("ops", [lambda: PLAIN, TunedBackend])
 @pytest.mark.parametrize("low", [False, True])
 @pytest.mark.parametrize(
     "scales", [(1, 1, 1), (300, 1, 1), (1, 300, 1), (1, 1, 8), (1e4, 1e4, 3), (30, 12, 8)]
@@ -84,7 +85,7 @@ def test_a_whole_caption_sums_over_every_path_of_locations(feed):
     exact = torch.autograd.grad(loss, list(model.decoder.parameters()))
     found, gradients = loss_and_gradients(model, batch_for(model, [[words]], image))
     assert_close((found, *gradients.values()), (loss, *exact))
-    (followed,) = model.follow(image, [[["w0", "w2"]]], "marginal")
+    (followed,) = model.forced_decode(image, [[["w0", "w2"]]], "marginal")
     np.testing.assert_allclose(followed.posterior, joint[:2].softmax(-1).detach(), atol=1e-6)
 
 
@@ -115,9 +116,11 @@ def test_by_expectation_it_is_the_soft_model_with_the_same_weights(decoder):
     marginal, soft = tiny_model(**MARGINAL | shared), tiny_model(**shared)
     soft.decoder.load_state_dict(marginal.decoder.state_dict())
     captions = [[["w0", "w2", "w1"]], [["w3"]]]
-    found, right = (model.follow(images, captions, "expectation") for model in (marginal, soft))
+    found, right = (model.forced_decode(images, captions, "expectation") for model in (marginal, soft))
     assert [one.log_prob for one in found] == pytest.approx([one.log_prob for one in right])
-    assert found[0].log_prob != pytest.approx(marginal.follow(images, captions, "marginal")[0].log_prob)
+    assert found[0].log_prob != pytest.approx(
+        marginal.forced_decode(images, captions, "marginal")[0].log_prob
+    )
     assert found[0].posterior is None
 
 

@@ -6,9 +6,13 @@ import pytest
 import torch
 from support import annotations, batch_for, loss_and_gradients, tiny_model
 
-from caption.model.devices import autocast, uses_bfloat16
-from caption.model.kernels import PLAIN, TunedOps, native, tuned
-from caption.model.rows import Rows
+from caption.devices import autocast, uses_bfloat16
+from caption.fast import additive as native
+from caption.fast import tuned
+from caption.fast.tuned import TunedBackend
+from caption.model.annotations import Rows
+from caption.model.attention import soft
+from caption.model.backend import PLAIN
 
 WIDE = {"embedding_size": 64, "hidden_size": 256, "attention_size": 300, "annotation_size": 128}
 CAPTIONS = [[[4, 5, 6, 7, 2], [5, 2]], [[6, 4, 2]]] * 3
@@ -24,7 +28,8 @@ def additive(ops, dtype, key_scale, query_scale):
     queries[0] = -keys[0, 0]  # large terms that cancel: saturating either alone would be wrong
     leaves = [one.to(dtype).requires_grad_() for one in (queries, keys, vector)]
     rows = Rows(torch.tensor([0, 14, 3, 4, 1, 9, 13, 2, 12]), 5, 3)
-    scores = ops.additive(*leaves, rows), ops.additive(leaves[0][:4], *leaves[1:], rows.first(4))
+    with ops.active():
+        scores = soft.additive(*leaves, rows), soft.additive(leaves[0][:4], *leaves[1:], rows.first(4))
     sum((one * torch.randn(one.shape).to(dtype)).sum() for one in scores).backward()
     return [one.float() for one in (*scores, *(leaf.grad for leaf in leaves))]
 
@@ -37,7 +42,7 @@ def test_the_additive_score_at_ordinary_and_extreme_values(scales, compiler, mon
     if not compiler:
         monkeypatch.setattr(native, "library", lambda: None)
     exact = additive(PLAIN, torch.float64, *scales)
-    torch.testing.assert_close(additive(TunedOps(), torch.float32, *scales), exact, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(additive(TunedBackend(), torch.float32, *scales), exact, atol=1e-4, rtol=1e-4)
     assert bool(calls) == (compiler and max(scales) < 10 and shutil.which("cc") is not None)
 
 

@@ -11,7 +11,7 @@ from support import ROOT
 
 import caption
 from caption import CaptionError, CaptionWarning
-from caption.config.presets import resolve
+from caption.config.request import resolve
 from caption.inference import checkpoint
 
 SCENES = ROOT / "tests/fixtures/format-1/scenes"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import annotations, tiny_model
 
-from caption.model.search import _largest
+from caption.fast.tuned import TunedBackend
 from caption.text.vocabulary import END, PAD, START, UNKNOWN
 
 
@@ -97,4 +97,4 @@ def test_sampling_repeats_with_its_seed_and_leaves_the_callers_alone():
 def test_the_best_words_are_topks(words):
     values = torch.randn(200, words, generator=torch.Generator().manual_seed(0))
     values[0, -3:] += 9  # all in the last, short strip
-    torch.testing.assert_close(_largest(values, 3), tuple(values.topk(3)))
+    torch.testing.assert_close(TunedBackend().largest(values, 3), tuple(values.topk(3)))

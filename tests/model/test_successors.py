@@ -12,17 +12,17 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import caption
-from caption.config.presets import resolve
 from caption.config.registry import WINDOWS
+from caption.config.request import resolve
+from caption.fast.tuned import TunedBackend
 from caption.model.annotations import Annotations
-from caption.model.captions import Captions
+from caption.model.batches import Captions
 from caption.model.decoders.base import Decoder
-from caption.model.kernels import TunedOps
 
 
 def stepped(mode="auto", **choices):
     decoder = tiny_model(**choices).decoder
-    with TunedOps().active():
+    with TunedBackend().active():
         memory, after = decoder.open(annotations(1), mode)
         for _ in range(3):
             before = after

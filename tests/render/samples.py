@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from caption.base.maps import Maps
-from caption.render.records import METRICS, Difference, Entry, GalleryItem, Group, Report
+from caption.render.contents import METRICS, Difference, Entry, GalleryItem, Report, SeedGroup
 
 HOSTILE = ["=1+1", "</script><script>window.ran=1</script>", "<!--<script>", "<img/src=x>", "$x^$", "\\frac{"]
 HISTORY = [{"epoch": 1, "loss": 4.0, "val_cider": 20.0}, {"epoch": 2, "loss": 3.0, "reward": -9.0}]
@@ -23,7 +23,7 @@ def maps(words=("a", "dog"), image=None, grid=(4, 4), cells=None, **others):
 def group(name, score=20.0, **others):
     metrics = dict.fromkeys(METRICS, (score, score - 1, score + 1))
     fields = {"runs": [name], "seeds": [0], "encoder": "tiny", "mode": "expectation", "metrics": metrics}
-    return Group(name, **(fields | others))
+    return SeedGroup(name, **(fields | others))
 
 
 def item(name, first, second, scores=(50.0, 40.0), references=("Something is here.",)):

@@ -9,8 +9,8 @@ from render.samples import group, item, maps, report
 
 from caption.errors import CaptionError
 from caption.render import gallery, summary
+from caption.render.contents import Difference, Entry, GalleryItem
 from caption.render.page import PageWriter
-from caption.render.records import Difference, Entry, GalleryItem
 from caption.render.report import save_report
 
 

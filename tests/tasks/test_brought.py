@@ -14,8 +14,8 @@ import caption
 from caption import CaptionError, CaptionWarning
 from caption.base.maps import Layout
 from caption.data.dataset import Example
-from caption.features.brought.batches import BroughtFeatures
-from caption.features.brought.store import Store
+from caption.features.precomputed.source import PrecomputedFeatures
+from caption.features.precomputed.store import Store
 
 SETTINGS = {name: value for name, value in TINY.items() if name not in ("encoder", "image_size")} | {
     "epochs": 1
@@ -71,7 +71,7 @@ def write(kind, folder, arrays):
 
 def served(path, examples):
     items = Store(path).match(examples)
-    return BroughtFeatures([items[one.path] for one in examples], [one.path for one in examples])
+    return PrecomputedFeatures([items[one.path] for one in examples], [one.path for one in examples])
 
 
 @pytest.mark.parametrize("width", [7, 300])

@@ -12,11 +12,11 @@ from render.browser import drive
 from support import TINY, tiny_model
 
 import caption
+from caption.analysis.correctness import Judging
 from caption.data.regions import find_regions
 from caption.data.regions.coco_words import CATEGORIES, first_namings
 from caption.scoring.attention import Target
 from caption.scoring.tallies import Resampled, Tallies
-from caption.tasks.correctness import Judging
 from caption.text.vocabulary import Vocabulary
 
 TEXT = "a man with two dogs"  # the man is in the top left cell of four, the dogs in the bottom right

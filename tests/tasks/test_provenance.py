@@ -10,12 +10,11 @@ from PIL import Image
 from support import MARGINAL, TINY, annotations, batch_for, shared, tiny_model, weights
 
 import caption
-from caption import CaptionError, CaptionWarning
+from caption import CaptionError, CaptionWarning, devices
 from caption.base.cache import cache_root
 from caption.features.cache import digests
 from caption.inference.checkpoint import read_checkpoint, write_checkpoint
 from caption.inference.saved import find_model, stored_origin
-from caption.model import devices
 from caption.model.search import search
 from caption.training.objective import Likelihood
 from caption.training.selfcritical import SelfCritical

@@ -17,8 +17,8 @@ from support import ROOT, TINY, assert_same_weights, flags
 
 import caption
 from caption import CaptionError, CaptionWarning
-from caption.tasks.groups import _common_name
-from caption.tasks.plan import plan, share_of
+from caption.analysis.groups import _common_name
+from caption.config.plan import plan, share_of
 
 SETTINGS = TINY | {"epochs": 1, "limit": 4}
 

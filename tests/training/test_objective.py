@@ -8,8 +8,9 @@ from support import CAPTIONS, MARGINAL, annotations, batch_for, loss_and_gradien
 from torch.nn import functional
 from torch.testing import assert_close
 
-from caption.model.attention import estimator
-from caption.model.kernels import PLAIN, TunedOps
+from caption.fast.tuned import TunedBackend
+from caption.model.attention import hard
+from caption.model.backend import PLAIN
 from caption.text.vocabulary import END, START
 from caption.training.objective import Likelihood
 from caption.training.selfcritical import SelfCritical
@@ -29,7 +30,7 @@ def walk(decoder, image, words, mode="sample"):
 
 def look_at(monkeypatch, steps):
     cells = iter(steps)
-    monkeypatch.setattr(estimator, "draw", lambda _: torch.tensor(next(cells)).view(-1, 1))
+    monkeypatch.setattr(hard, "draw", lambda _: torch.tensor(next(cells)).view(-1, 1))
 
 
 def estimator_error(monkeypatch, **changes):
@@ -120,7 +121,7 @@ def test_the_soft_loss_with_its_penalty():
     "changes", [{}, {"readout": "hard"}, {"readout": "hard", "reward": "word", "control": "expectation"}]
 )
 def test_padding_and_a_doubled_batch_change_nothing(changes, tuned, monkeypatch):
-    monkeypatch.setattr(estimator, "draw", lambda chances: chances.argmax(-1, keepdim=True))
+    monkeypatch.setattr(hard, "draw", lambda chances: chances.argmax(-1, keepdim=True))
     model, features, sampled = (
         tiny_model(coverage=0.3, tuned=tuned, **changes),
         annotations(),
@@ -138,7 +139,7 @@ def test_padding_and_a_doubled_batch_change_nothing(changes, tuned, monkeypatch)
     assert_close(sum(alone) / 6, whole[0])
 
 
-@pytest.mark.parametrize("ops", [PLAIN, TunedOps()])
+@pytest.mark.parametrize("ops", [PLAIN, TunedBackend()])
 def test_cross_entropy_equals_torchs(ops):
     logits = (30 * annotations(1).view(20, 64)).requires_grad_()
     targets, weights = torch.arange(20), torch.linspace(-1, 1, 20).double()

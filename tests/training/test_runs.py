@@ -14,7 +14,7 @@ from support import TINY, assert_same_weights, weights
 import caption
 from caption import CaptionError, CaptionWarning
 from caption.errors import Interrupted
-from caption.training import monitor, validation
+from caption.training import monitor
 from caption.training.run import Run
 from caption.training.stepper import Stepper
 
@@ -42,7 +42,7 @@ def before_step(monkeypatch, number, action):
 
 def fake_scores(monkeypatch, values):
     values = iter(values)
-    monkeypatch.setattr(validation, "score_captions", lambda *_: {"cider": float(next(values)), "bleu4": 0.0})
+    monkeypatch.setattr(monitor, "score_captions", lambda *_: {"cider": float(next(values)), "bleu4": 0.0})
 
 
 @pytest.mark.parametrize("name", RECIPES)

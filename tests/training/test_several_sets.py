@@ -9,7 +9,7 @@ from support import TINY, assert_same_weights, flags
 from torch.testing import assert_close
 
 import caption
-from caption.config.presets import resolve
+from caption.config.request import resolve
 from caption.model.annotations import Annotations
 from caption.training.corpus import Corpus
 

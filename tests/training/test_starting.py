@@ -9,7 +9,7 @@ from support import TINY, weights
 
 import caption
 from caption import PRESETS, CaptionError, CaptionWarning
-from caption.config.presets import resolve
+from caption.config.request import resolve
 from caption.text.vocabulary import UNKNOWN
 
 RANDOM_RESNET = {"encoder": "resnet18", "pretrained": False, "image_size": 64, "limit": 4}

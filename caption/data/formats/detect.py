@@ -5,7 +5,7 @@ from pathlib import Path
 
 from caption.base.textfile import parse_json, read_text
 from caption.data import names, splits
-from caption.data.formats import coco, parquet, records, sheets, table, tokens
+from caption.data.formats import coco, jsons, parquet, sheets, table, tokens
 from caption.data.formats.columns import ColumnNames
 from caption.data.formats.listing import Listing
 from caption.errors import CaptionError, warn
@@ -57,12 +57,12 @@ def _read_text(path: Path, wanted: ColumnNames, encoding: str | None) -> Listing
     if not text or text.isspace():
         raise CaptionError(f"{path} is empty. Give a file that holds captions.")
     if _JSON_LINES.match(text):
-        return records.read_lines(text, path, wanted)
+        return jsons.read_lines(text, path, wanted)
     if _JSON.match(text) or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         drop = tuple(key for key in _UNUSED if key not in (wanted.image, wanted.caption))
         document = parse_json(text, path, drop=drop)
         del text
-        return (coco.read if coco.is_coco(document) else records.read)(document, path, wanted)
+        return (coco.read if coco.is_coco(document) else jsons.read)(document, path, wanted)
     return _read_lines(text, path, wanted)
 
 

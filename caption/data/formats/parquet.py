@@ -8,7 +8,7 @@ from typing import Any
 from caption.base.atomic import replacing
 from caption.base.cache import cache_root
 from caption.data import names
-from caption.data.formats import records
+from caption.data.formats import jsons
 from caption.data.formats.columns import ColumnNames
 from caption.data.formats.listing import Listing
 from caption.errors import CaptionError
@@ -25,7 +25,7 @@ def read(path: Path, wanted: ColumnNames, need_images: bool) -> Listing:
     listing = Listing("parquet", path, "row")
     inside: dict[str, Path] = {}
 
-    def rows() -> Iterator[records.Located]:
+    def rows() -> Iterator[jsons.Located]:
         with parquet.ParquetFile(path) as file:
             every = (row for batch in file.iter_batches(ROWS_AT_ONCE) for row in batch.to_pylist())
             for number, row in enumerate(every, 1):
@@ -46,7 +46,7 @@ def read(path: Path, wanted: ColumnNames, need_images: bool) -> Listing:
                 yield number, row, None
 
     try:
-        records.fill(listing, rows(), wanted)
+        jsons.fill(listing, rows(), wanted)
     except (pyarrow.ArrowException, OSError) as error:
         raise CaptionError(f"Cannot read {path} as Parquet: {str(error)[:200]}") from error
     for name, entry in listing.entries.items():

@@ -10,8 +10,8 @@ from pathlib import Path
 from caption.base.limits import MAX_CAPTION_CHARACTERS
 from caption.data import names, splits
 from caption.data.formats.columns import ColumnNames, Columns
+from caption.data.formats.delimited import rows
 from caption.data.formats.listing import Listing, excerpt
-from caption.data.formats.rows import rows
 from caption.errors import CaptionError
 
 _SEPARATORS = "\t,;|"
@@ -21,7 +21,7 @@ _NUMBER_THEN_TEXT = re.compile(r"\s*\d+\s+(\S.*)")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     separator: str
     columns: Columns
     width: int
@@ -29,20 +29,20 @@ class Layout:
     start: int  # the line of the header, or of the first row
 
 
-def by_header(text: str, path: Path, wanted: ColumnNames) -> Layout | None:
+def by_header(text: str, path: Path, wanted: ColumnNames) -> TableLayout | None:
     """The layout, if a row above the data names an image column and a caption column."""
     for separator in _SEPARATORS:
         for line, cells in islice(rows(text[:_SAMPLE], separator), 50):
             if _image_cell(cells) is not None:
                 break
             if wanted.images_in(cells) and wanted.captions_in(cells):
-                return Layout(
+                return TableLayout(
                     separator, wanted.resolve(cells, f"{path}, line {line}"), len(cells), cells, line
                 )
     return None
 
 
-def by_content(text: str, path: Path, wanted: ColumnNames) -> Layout | None:
+def by_content(text: str, path: Path, wanted: ColumnNames) -> TableLayout | None:
     """The layout of a table whose header is unusual or absent, from where its image names are."""
     samples = {s: list(islice(rows(text[:_SAMPLE], s), 200)) for s in _SEPARATORS}
     data = {
@@ -65,7 +65,7 @@ def by_content(text: str, path: Path, wanted: ColumnNames) -> Layout | None:
     named = wanted != ColumnNames()
     if above and (named or len(texts) != 1 or len(above[-1][1]) > width or wanted.captions_in(above[-1][1])):
         line, header = above[-1]
-        return Layout(
+        return TableLayout(
             separator, wanted.resolve(header, f"{path}, line {line}", image), len(header), header, line
         )
     if named or len(texts) != 1:
@@ -73,7 +73,7 @@ def by_content(text: str, path: Path, wanted: ColumnNames) -> Layout | None:
             f"{path} has no header row, so its caption column cannot be told. If it holds captions, add a "
             "first line that names the columns, such as image,caption."
         )
-    return Layout(separator, Columns(image, (texts[0],), split), width, [], start)
+    return TableLayout(separator, Columns(image, (texts[0],), split), width, [], start)
 
 
 def _image_cell(cells: list[str]) -> int | None:
@@ -84,7 +84,7 @@ def _is_plain_name(cells: list[str]) -> bool:
     return not any(mark in cells[_image_cell(cells) or 0] for mark in _SEPARATORS)
 
 
-def read(text: str, path: Path, layout: Layout, wanted: ColumnNames) -> Listing:
+def read(text: str, path: Path, layout: TableLayout, wanted: ColumnNames) -> Listing:
     listing = Listing("tsv" if layout.separator == "\t" else "csv", path)
     columns, width = layout.columns, layout.width
     if [name.strip() for name in layout.header] == ["image_name", "comment_number", "comment"]:
@@ -121,7 +121,7 @@ def read(text: str, path: Path, layout: Layout, wanted: ColumnNames) -> Listing:
     return listing
 
 
-def _fit(cells: list[str], layout: Layout, listing: Listing, line: int) -> bool:
+def _fit(cells: list[str], layout: TableLayout, listing: Listing, line: int) -> bool:
     """Bring a row to the table's width, unless that would take a guess."""
     last = layout.width - 1
     ends_in_caption = layout.columns.captions == (last,)

@@ -1,1 +1,1 @@
-"""Where to look: scores, windows and readouts. The paper's hard attention is in hard.py."""
+"""Where to look. The paper's two kinds of attention are in soft.py and hard.py."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from caption.config.parts import SamplingOptions
-from caption.model.attention.estimator import TINY, Estimator, one_hot
+from caption.model.attention.hard import TINY, Estimator, one_hot
 
 
 class Gumbel(Estimator):

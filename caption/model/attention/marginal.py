@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from caption.config.parts import EntropyOptions
-from caption.model.attention.estimator import Estimator, one_hot
-from caption.model.kernels import current
-from caption.model.kernels.plain import unlowered
-from caption.model.rows import Rows
+from caption.model.annotations import Rows, product
+from caption.model.attention.hard import Estimator, one_hot
+from caption.model.backend import autocast_off
 
 # Evidence is clamped to odds of e^20 either way. With s shifted to a maximum of zero, every sum and every
 # gradient here then stays within float32's range whatever s is, and no step has to look at a value.
@@ -39,11 +38,11 @@ class Mixture:
     def __init__(self, evidence: Tensor) -> None:
         """From u [B, L, V]."""
         self.odds = torch.nn.functional.hardtanh(evidence, -REACH, REACH).exp()
-        self.by_word, self.ops = self.odds.mT, current()
+        self.by_word = self.odds.mT
 
     def _product(self, inputs: Tensor, tables: Tensor, rows: Rows) -> Tensor:
-        with unlowered(tables.device):
-            return self.ops.product(inputs, tables, rows)
+        with autocast_off(tables.device):
+            return product(inputs, tables, rows)
 
     def _shares(self, logits: Tensor, alpha: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         """s, shifted, and alpha / Z."""

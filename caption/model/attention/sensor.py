@@ -11,11 +11,12 @@ from torch import Tensor
 
 from caption.config.parts import GlimpseOptions
 from caption.config.registry import Part
+from caption.model.annotations import product
 from caption.model.attention.hard import Reinforce
-from caption.model.attention.readouts import Readout
-from caption.model.attention.windows import STEADY
-from caption.model.kernels import Linear
-from caption.model.records import Glimpse, Memory, State
+from caption.model.attention.luong import STEADY
+from caption.model.attention.soft import Readout
+from caption.model.backend import Linear
+from caption.model.state import Glimpse, Memory, State
 
 
 class Sensor(Readout):
@@ -61,7 +62,7 @@ class Sensor(Readout):
         down, y = self._overlaps(location[:, 0], memory.grid[0])
         across, x = self._overlaps(location[:, 1], memory.grid[1])
         bins = (down[:, :, :, None, :, None] * across[:, :, None, :, None, :]).flatten(4).flatten(1, 3)
-        patches = memory.ops.product(bins, memory.values, state.rows).flatten(1)  # [N, S G G D]
+        patches = product(bins, memory.values, state.rows).flatten(1)  # [N, S G G D]
         context = self.join(torch.cat([self.what(patches), self.where(location)], -1).relu()).relu()
 
         weights = bins.sum(1) / bins.sum((1, 2))[:, None]

@@ -4,7 +4,7 @@ import entmax
 from torch import Tensor
 
 from caption.config.options import Group
-from caption.model.attention.windows import Global
+from caption.model.attention.soft import Global
 
 
 class Sparsemax(Global):

@@ -10,16 +10,13 @@ from caption.base.maps import SENTINEL
 from caption.config.parts import RecurrentOptions
 from caption.config.registry import READOUTS
 from caption.errors import CaptionError
-from caption.model.annotations import Annotations
-from caption.model.attention.estimator import TINY
-from caption.model.attention.readouts import Soft
-from caption.model.attention.windows import need_global
-from caption.model.captions import Captions
-from caption.model.decoders.recurrent import LSTMState, Recurrent
-from caption.model.decoders.unrolled import unroll
-from caption.model.kernels import PLAIN, Linear
-from caption.model.records import Glimpse, Memory, State, Words
-from caption.model.rows import Rows
+from caption.model.annotations import Annotations, Rows, product
+from caption.model.attention.hard import TINY
+from caption.model.attention.soft import Soft, need_global
+from caption.model.backend import PLAIN, Linear
+from caption.model.batches import Captions
+from caption.model.decoders.recurrent import LSTMState, Recurrent, unroll
+from caption.model.state import Glimpse, Memory, State, Words
 
 
 class Adaptive(Recurrent):
@@ -69,21 +66,22 @@ class Adaptive(Recurrent):
         attention, mean = self.attention, memory.extras["gist"].index_select(0, state.rows.image)
         sentinel = self.sentinel(torch.cat([words.embedding, mean, before], -1)).sigmoid() * cell.tanh()
         scores = torch.cat([self._score(sentinel, hidden), attention.scores(hidden, state, memory)], -1)
-        shares, seen = attention.choose(attention.window.normalise(scores), hidden, state, memory)
-        chosen = None if seen.chosen is None else seen.chosen[:, 1:]
+        shares, own = attention.choose(attention.window.normalise(scores), hidden, state, memory)
+        chosen = None if own.chosen is None else own.chosen[:, 1:]
         glimpse = replace(
-            seen, weights=seen.weights[:, 1:], chosen=chosen, extras={SENTINEL: seen.weights[:, 0]}
+            own, weights=own.weights[:, 1:], chosen=chosen, extras={SENTINEL: own.weights[:, 0]}
         )
         if self.mixes(memory):
-            return torch.cat([hidden, sentinel, seen.used[:, :1]], -1), glimpse
-        context = shares[:, :1] * sentinel + memory.ops.product(shares[:, 1:], memory.values, state.rows)
+            return torch.cat([hidden, sentinel, own.used[:, :1]], -1), glimpse
+        context = shares[:, :1] * sentinel + product(shares[:, 1:], memory.values, state.rows)
         return torch.cat([hidden, context], -1) if self.direct else hidden + context, glimpse
 
     def _score(self, sentinel: Tensor, query: Tensor) -> Tensor:
         """[N, 1]. To the score, each row is an image whose one location is its sentinel."""
         alone = Annotations(sentinel[:, None], sentinel.new_zeros(len(sentinel), 1, 4))
-        memory = Memory(alone, alone.values, self.attention.keys(alone.values, alone), ops=PLAIN)
-        return self.attention.scores(query, State(rows=alone.rows), memory)
+        memory = Memory(alone, alone.values, self.attention.keys(alone.values, alone))
+        with PLAIN.active():  # these keys serve one step, so there is nothing to share
+            return self.attention.scores(query, State(rows=alone.rows), memory)
 
     def deep_logits(self, output: Tensor) -> Tensor:
         return self.vocabulary(self.drop(output[:, : self.width]))
@@ -92,9 +90,9 @@ class Adaptive(Recurrent):
         """Under marginal reading: log p(v, a location was read), and log p(v)."""
         logits, shares = self.deep_logits(output), glimpse.used + TINY
         looked = shares.sum(-1, keepdim=True)
-        seen = memory.extras["mixture"].log_probs(logits, shares / looked, rows) + looked.log()
-        unseen = (logits + self.evidence(output[:, self.width : -1])).log_softmax(-1)
-        return seen, torch.logaddexp(seen, unseen + (output[:, -1:] + TINY).log())
+        from_image = memory.extras["mixture"].log_probs(logits, shares / looked, rows) + looked.log()
+        from_sentinel = (logits + self.evidence(output[:, self.width : -1])).log_softmax(-1)
+        return from_image, torch.logaddexp(from_image, from_sentinel + (output[:, -1:] + TINY).log())
 
     def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
         if self.mixes(memory):
@@ -105,6 +103,8 @@ class Adaptive(Recurrent):
         self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows, words: Tensor
     ) -> Tensor:
         """What it lacks of one is the chance that the word came from the sentinel."""
-        seen, whole = (one.gather(1, words[:, None]) for one in self._mixed(output, glimpse, memory, rows))
+        from_image, whole = (
+            one.gather(1, words[:, None]) for one in self._mixed(output, glimpse, memory, rows)
+        )
         within = super().posterior(output, Glimpse(glimpse.weights + TINY), memory, rows, words)
-        return within * (seen - whole).exp()
+        return within * (from_image - whole).exp()

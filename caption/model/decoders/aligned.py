@@ -23,12 +23,12 @@ from torch.nn import functional
 from caption.config.parts import AlignedOptions
 from caption.config.registry import SCORES, used_settings
 from caption.errors import CaptionError
-from caption.model.annotations import Annotations
+from caption.model.annotations import Annotations, Rows
+from caption.model.backend import Linear, backend
+from caption.model.decoders.base import log_softmax
 from caption.model.decoders.luong import Luong
-from caption.model.encoders.pooling import Pooling
-from caption.model.kernels import Linear, current
-from caption.model.records import Glimpse, Memory
-from caption.model.rows import Rows
+from caption.model.decoders.pooling import Pooling
+from caption.model.state import Glimpse, Memory
 
 EVIDENCE = 1.5  # the deviation over words of each fixed term
 
@@ -68,7 +68,7 @@ class Output(nn.Linear):
         self.lexicon, self.shared = [lexicon], nn.Linear(lexicon.vectors.shape[1], size, bias=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        return current().affine(input, self.weight + self.shared(self.lexicon[0].vectors), self.bias)
+        return backend().affine(input, self.weight + self.shared(self.lexicon[0].vectors), self.bias)
 
 
 class Evidence(nn.Linear):
@@ -79,7 +79,7 @@ class Evidence(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         learnt, shared = input.chunk(2, -1)
-        return current().affine(learnt, self.weight, None) + current().affine(
+        return backend().affine(learnt, self.weight, None) + backend().affine(
             shared, self.lexicon[0].vectors, None
         )
 
@@ -151,7 +151,7 @@ class Aligned(Luong):
         return functional.rms_norm(self.pooling(annotations), annotations.values.shape[2:])
 
     def thinned(self, annotations: Annotations) -> Annotations:
-        """Smoothed cells are much like their neighbours, so a few teach nearly as much as all."""
+        """Smoothed cells are much like their neighbours, so a few compute_loss nearly as much as all."""
         if annotations.mask is not None or not 0 < self.locations < annotations.values.shape[1]:
             return annotations
         annotations = annotations.to(self.gains.dtype)
@@ -171,15 +171,15 @@ class Aligned(Luong):
             cells, mean = self._smoothed(annotations, slice(None)), self._summary(annotations)
         assert self.projection is not None
         learnt = self.drop(self.projection(cells / 2).relu())
-        shared = self.gains.chunk(2)[0] * current().affine(cells, self.heads[0], None) + self.from_cell(
+        shared = self.gains.chunk(2)[0] * backend().affine(cells, self.heads[0], None) + self.from_cell(
             learnt
         )
         return torch.cat([learnt, self.drop(shared)], -1), self.drop(mean - self.centres[1])
 
     def remember(self, memory: Memory, mean: Tensor) -> None:
         super().remember(memory, mean)
-        whole = self.gains.chunk(2)[1] * current().affine(mean, self.heads[1], None) + self.from_mean(mean)
-        memory.extras["whole"] = current().affine(whole, self.lexicon.vectors, None)
+        whole = self.gains.chunk(2)[1] * backend().affine(mean, self.heads[1], None) + self.from_mean(mean)
+        memory.extras["whole"] = backend().affine(whole, self.lexicon.vectors, None)
 
     def _whole(self, output: Tensor, memory: Memory, rows: Rows) -> Tensor:
         opening = self.gate(output.split(self.sizes, -1)[1]).sigmoid()
@@ -191,4 +191,4 @@ class Aligned(Luong):
     def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
         if self.mixes(memory):
             return super().log_probs(output, glimpse, memory, rows)
-        return memory.ops.log_softmax(self.logits(output) + self._whole(output, memory, rows))
+        return log_softmax(self.logits(output) + self._whole(output, memory, rows))

@@ -3,17 +3,17 @@
 from torch import Tensor, nn
 
 from caption.config.parts import BahdanauOptions
-from caption.model.decoders.recurrent import LSTMState, Recurrent, Words
-from caption.model.kernels import Linear
-from caption.model.records import Glimpse, Memory, State
+from caption.model.backend import Linear
+from caption.model.decoders.recurrent import LSTMState, Recurrent
+from caption.model.state import Glimpse, Memory, State, Words
 
 
 class Bahdanau(Recurrent):
     """Attend with the previous state, then update.
 
-    z_t = sigmoid(w . h_{t-1} + b) * attention(h_{t-1})
-    h_t = LSTM([E y_{t-1}; z_t], h_{t-1})
-    p_t = softmax(L_o tanh(E y_{t-1} + L_h h_t + L_z z_t)), or Recurrent's direct output
+    z_t = sigmoid(w . h_{t-1} + b) * attention(h_{t-1})      the gate of Xu et al.'s section 4.2.1
+    h_t = LSTM([E y_{t-1}; z_t], h_{t-1})                    equations 1 to 3
+    p_t = head(E y_{t-1}, h_t, z_t)                          equation 7, in heads.py
     """
 
     Options = BahdanauOptions

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from caption.config.options import Group
 from caption.config.parts import DecoderOptions
 from caption.config.registry import Part
-from caption.model.annotations import Annotations
-from caption.model.captions import Captions
-from caption.model.records import Glimpse, Memory, State
-from caption.model.rows import Rows
+from caption.model.annotations import Annotations, Rows
+from caption.model.backend import accelerated
+from caption.model.batches import Captions
+from caption.model.state import Glimpse, Memory, State
 
 
 class Decoder(Part, nn.Module):
@@ -53,7 +53,7 @@ class Decoder(Part, nn.Module):
 
     def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
         """[N, V]. Override this in place of `logits` where the words' distribution is not one softmax."""
-        return memory.ops.log_softmax(self.logits(output).to(memory.values.dtype))
+        return log_softmax(self.logits(output).to(memory.values.dtype))
 
     def thinned(self, annotations: Annotations) -> Annotations:
         """What one step of training reads, in all its passes."""
@@ -86,20 +86,17 @@ class Decoder(Part, nn.Module):
     def force(
         self, memory: Memory, state: State, captions: Captions, own_words: float = 0.0
     ) -> tuple[Tensor, Glimpse]:
-        """The outputs and glimpses of the P real tokens. Override this to run all words at once.
+        """Teacher forcing: the outputs and glimpses of the P tokens. Override this to run all words at once.
 
-        With probability `own_words` a step reads a word drawn from the model, not the true one.
+        `own_words` is scheduled sampling's chance that a step reads a word drawn from the model.
         """
-        packed, rows = memory.ops.packed or captions.rows.dense, captions.rows
+        rows, sizes, ids = captions.rows, captions.sizes, captions.packed(captions.inputs)
         state = state.take(rows.image, rows)
-        sizes = captions.sizes if packed else [len(rows)] * len(captions.sizes)
-        ids = captions.packed(captions.inputs) if packed else captions.inputs.flatten()
-        image = captions.tokens.image if packed else rows.image.repeat(len(sizes))
-        inputs = ids.split(sizes) if own_words else self.inputs(ids, image, sizes, memory)
+        inputs = ids.split(sizes) if own_words else self.inputs(ids, captions.tokens.image, sizes, memory)
         outputs: list[Tensor] = []
         glimpses: list[Glimpse] = []
         for size, words in zip(sizes, inputs, strict=True):
-            if size < len(rows):
+            if size < len(rows):  # some captions have ended
                 rows = rows.first(size)
                 state = state.take(slice(size), rows)
             if own_words and outputs:
@@ -110,8 +107,12 @@ class Decoder(Part, nn.Module):
             output, glimpse, state = self.step(words, state, memory)
             outputs.append(output)
             glimpses.append(glimpse)
-        output, seen = torch.cat(outputs), Glimpse.join(glimpses)
-        return (output, seen) if packed else (output[captions.real], seen[captions.real])
+        return torch.cat(outputs), Glimpse.join(glimpses)
+
+
+@accelerated
+def log_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(-1)
 
 
 @contextlib.contextmanager

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from caption.config.parts import LuongOptions
-from caption.model.captions import Captions
-from caption.model.decoders.recurrent import LSTMState, Recurrent, Words
-from caption.model.decoders.unrolled import hidden_states
-from caption.model.kernels import Linear
-from caption.model.records import Glimpse, Memory, State
+from caption.model.annotations import product
+from caption.model.backend import Linear
+from caption.model.batches import Captions
+from caption.model.decoders.recurrent import LSTMState, Recurrent, hidden_states
+from caption.model.state import Glimpse, Memory, State, Words
 
 
 class Luong(Recurrent):
@@ -18,7 +18,7 @@ class Luong(Recurrent):
     h~_t = tanh(W_c [attention(h_t); h_t])
     p_t  = softmax(W_s h~_t)
 
-    With Recurrent's direct output there is no h~, and the context is fed in its place.
+    With the direct head there is no h~, and the context is fed in its place.
     """
 
     Options = LuongOptions
@@ -67,7 +67,7 @@ class Luong(Recurrent):
         locations = memory.values.shape[1]
         output, prior = state.feed[:, :-locations], Glimpse(state.feed[:, -locations:])
         posterior = self.posterior(output, prior, memory, state.rows, words.ids)
-        return memory.ops.product(posterior, memory.values, state.rows)
+        return product(posterior, memory.values, state.rows)
 
-    def output_layers(self, output: Tensor) -> Tensor:
-        return super().output_layers(output) if self.direct else self.vocabulary(self.drop(output))
+    def deep_logits(self, output: Tensor) -> Tensor:
+        return super().deep_logits(output) if self.direct else self.vocabulary(self.drop(output))

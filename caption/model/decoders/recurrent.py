@@ -1,9 +1,8 @@
-"""What the LSTM decoders share: the annotations' projection, the first state, attention and the output.
+"""What the LSTM decoders share: the annotations' projection, the first state, the LSTM and the head.
 
 B images, N rows, D the annotations' width, H the LSTM's, E the embedding's, V words.
 """
 
-from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -13,13 +12,12 @@ from torch.nn import functional
 from caption.config.options import Group
 from caption.config.parts import RecurrentOptions
 from caption.config.registry import READOUTS, SCORES
-from caption.model.annotations import Annotations
-from caption.model.attention.marginal import Mixture
-from caption.model.decoders.base import Decoder, evaluating
-from caption.model.kernels import Linear, Ops, current
-from caption.model.kernels.dropout import dropout
-from caption.model.records import Glimpse, Memory, State, Words
-from caption.model.rows import Rows
+from caption.model.annotations import Annotations, Rows
+from caption.model.backend import Linear, accelerated, dropout
+from caption.model.batches import Captions
+from caption.model.decoders import heads
+from caption.model.decoders.base import Decoder
+from caption.model.state import Glimpse, Memory, State, Words
 
 
 class LSTMState(State):
@@ -31,11 +29,7 @@ class LSTMState(State):
 class Recurrent(Decoder):
     """A subclass makes `recurrent`, calls `add_output`, and writes `advance`, whose output is `joined`.
 
-    deep      p = softmax(L_o tanh(E y + L_h h + L_z z))          Xu et al.'s
-    direct    p = softmax(L_o tanh(E y + L_h h) + U z)
-    marginal  p = sum_i alpha_i softmax(L_o tanh(E y + L_h h) + U a_i)
-
-    With mean feeding the LSTM also reads m = W mean_i a_i, and M m is added after the tanh.
+    With mean feeding the LSTM also reads a global feature, m = W mean_i a_i, and so does the head.
     """
 
     Options: ClassVar[type[Group]] = RecurrentOptions
@@ -87,8 +81,12 @@ class Recurrent(Decoder):
         self.attention = READOUTS.build(settings, self.width)
         self.modes, self.direct = self.attention.modes, settings.direct or self.attention.summed
         self.mean_feeding = settings.mean_feeding or self.reads_mean
-        if self.mean_feeding:
+        if self.mean_feeding:  # saved models know the global feature's layer as `gist`
             self.gist, self.mean_gates = Linear(channels, hidden), Linear(hidden, 4 * hidden, bias=False)
+
+    @property
+    def head(self) -> heads.DeepHead:
+        return heads.MARGINAL if self.attention.summed else heads.DIRECT if self.direct else heads.DEEP
 
     def add_output(self, settings: RecurrentOptions, words: int) -> None:
         embedding, hidden = settings.embedding_size, settings.hidden_size
@@ -127,43 +125,29 @@ class Recurrent(Decoder):
             mean = self.drop(functional.layer_norm(mean, mean.shape[1:]))
         return annotations.blurred(values, self.smoothing) if self.smoothing else values, mean
 
-    def start(
-        self,
-        annotations: Annotations | Tensor,
-        ops: Ops | None = None,
-        mode: str = "",
-        sampled: Tensor | None = None,
-    ) -> tuple[Memory, State]:
-        """A grid, and the other arguments, are for callers that do not go through `open`."""
-        annotations = Annotations.of(annotations).to(self.embedding.weight.dtype)
+    def start(self, annotations: Annotations) -> tuple[Memory, State]:
+        """h_0 and c_0 are each an MLP of the mean annotation (section 3.1.2 of Xu et al.)."""
         values, mean = self.project(annotations)
-        keys = self.attention.keys(values, annotations)
-        memory = Memory(annotations, values, keys, {}, ops or current(), mode or self.modes[0], sampled)
+        memory = Memory(annotations, values, self.attention.keys(values, annotations), mode=self.modes[0])
         self.remember(memory, mean)
         hidden, cell = (network(mean).to(values.dtype) for network in self.initial)
-        return memory, LSTMState(
-            hidden, cell, hidden.new_zeros(len(mean), self.feed_size), rows=annotations.rows
-        )
+        feed = hidden.new_zeros(len(mean), self.feed_size)
+        return memory, LSTMState(hidden, cell, feed, rows=annotations.rows)
 
     def remember(self, memory: Memory, mean: Tensor) -> None:
         """Add to the memory's extras what every step would otherwise work out again."""
         if self.mean_feeding:
             # No ReLU: the means are so alike that its units all die together.
-            gist = self.drop(self.gist(mean))
-            memory.extras.update(gist=gist, gates=self.mean_gates(gist))
+            feature = self.drop(self.gist(mean))
+            memory.extras.update(gist=feature, gates=self.mean_gates(feature))
             if hasattr(self, "mean_output"):
-                memory.extras["output"] = self.mean_output(gist)
-        if self.attention.summed:
-            memory.extras["mixture"] = Mixture(self.evidence(memory.values))
+                memory.extras["output"] = self.mean_output(feature)
+        self.head.remember(self, memory)
 
     def embed(self, ids: Tensor, image: Tensor, memory: Memory) -> Words:
         """`image` [N] says whose word each is."""
         embedding = self.embedding(ids)
-        if current().packed and ids.is_cpu:
-            distinct, places = ids.unique(return_inverse=True)  # most words of a batch are repeats
-            gates = self.word_gates(self.embedding(distinct)).index_select(0, places)
-        else:
-            gates = self.word_gates(embedding)
+        gates = word_gates(self, ids, embedding)
         if self.mean_feeding:
             gates = gates + memory.extras["gates"].index_select(0, image)
         return Words(ids, embedding, gates, self.mean_share(embedding, image, memory))
@@ -178,7 +162,7 @@ class Recurrent(Decoder):
 
     def update(self, words: Words, extra: Tensor, state: LSTMState, memory: Memory) -> tuple[Tensor, Tensor]:
         """LSTM([E y; extra], h, c); with mean feeding, LSTM([E y; extra; mean_i a_i], h, c)."""
-        return memory.ops.lstm(words.gates, state.cell, self.recurrent(torch.cat([extra, state.hidden], -1)))
+        return lstm(words.gates, state.cell, self.recurrent(torch.cat([extra, state.hidden], -1)))
 
     def joined(self, words: Words, hidden: Tensor, context: Tensor) -> Tensor:
         """A step's output: [E y; h; z], and with mean feeding M m after them."""
@@ -192,41 +176,64 @@ class Recurrent(Decoder):
     def advance(self, words: Words, state: Any, memory: Memory) -> tuple[Tensor, Glimpse, State]:
         raise NotImplementedError
 
-    def deep_logits(self, output: Tensor) -> Tensor:
-        """All but the direct term."""
-        embedding, rest, _, mean = output.split(self.sizes, -1)
-        deep = torch.tanh(embedding + self.deep(self.drop(rest)))
-        return self.vocabulary(self.drop(deep + mean if self.mean_feeding else deep))
+    deep_logits = heads.deep_logits  # all but the direct term
 
     def state_logits(self, output: Tensor, memory: Memory, rows: Rows) -> Tensor:
         """Under marginal reading, s: all that does not depend on the location."""
         return self.deep_logits(output)
 
-    def logits(self, output: Tensor, ops: Ops | None = None, dropout: bool = True) -> Tensor:
-        with (ops or current()).active(), nullcontext() if dropout else evaluating(self):
-            return self.output_layers(output)
-
-    def output_layers(self, output: Tensor) -> Tensor:
-        logits = self.deep_logits(output)
-        return logits + self.evidence(self.drop(output[:, self.context_at])) if self.direct else logits
+    def logits(self, output: Tensor) -> Tensor:
+        return self.head.logits(self, output)
 
     def mixes(self, memory: Memory) -> bool:
-        """Whether each location has its own softmax. By expectation, a marginal model is the direct one."""
+        """Whether each location has its own softmax."""
         return self.attention.summed and memory.mode != "expectation"
 
     def log_probs(self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows) -> Tensor:
-        if not self.mixes(memory):
-            return super().log_probs(output, glimpse, memory, rows)
-        mixture = memory.extras["mixture"]
-        merged = mixture.best_log_probs if memory.mode == "joint" else mixture.log_probs
-        return merged(self.state_logits(output, memory, rows), glimpse.used, rows)
+        return self.head.log_probs(self, output, glimpse, memory, rows)
 
     def has_posterior(self, mode: str) -> bool:
-        return self.attention.summed and mode in ("marginal", "joint")
+        return mode in self.head.modes
 
     def posterior(
         self, output: Tensor, glimpse: Glimpse, memory: Memory, rows: Rows, words: Tensor
     ) -> Tensor:
-        return memory.extras["mixture"].posterior(
-            self.state_logits(output, memory, rows), glimpse.weights, rows, words
+        logits = self.state_logits(output, memory, rows)
+        return memory.extras["mixture"].posterior(logits, glimpse.weights, rows, words)
+
+
+@accelerated
+def lstm(gates: Tensor, cell: Tensor, more: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """h_t and c_t (equations 1 to 3 of Xu et al.), from the gates' inputs, which may come in two parts."""
+    write, forget, candidate, read = (gates if more is None else gates + more).chunk(4, -1)
+    cell = torch.addcmul(forget.sigmoid() * cell, write.sigmoid(), candidate.tanh())
+    return read.sigmoid() * cell.tanh(), cell
+
+
+@accelerated
+def word_gates(decoder: Recurrent, ids: Tensor, embedding: Tensor) -> Tensor:
+    """The words' share of the gates' inputs."""
+    return decoder.word_gates(embedding)
+
+
+def unroll(
+    decoder: Recurrent, memory: Memory, state: Any, captions: Captions
+) -> tuple[Words, tuple[Tensor, ...], tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """For an LSTM that never reads the context: the tokens' words, and step by step h_{t-1}, h_t and c_t."""
+    words = decoder.embed(captions.packed(captions.inputs), captions.tokens.image, memory)
+    hidden, cell = (one.index_select(0, captions.rows.image) for one in (state.hidden, state.cell))
+    steps = []
+    for gates in words.gates.split(captions.sizes):
+        before, cell = (
+            (hidden, cell) if len(gates) == len(cell) else (hidden[: len(gates)], cell[: len(gates)])
         )
+        hidden, cell = lstm(gates, cell, decoder.recurrent(before))
+        steps.append((before, hidden, cell))
+    return words, *zip(*steps, strict=True)  # type: ignore[return-value]
+
+
+@accelerated
+def hidden_states(decoder: Recurrent, memory: Memory, state: Any, captions: Captions) -> tuple[Words, Tensor]:
+    """Of those, the words and h_t alone."""
+    words, _, hidden, _ = unroll(decoder, memory, state, captions)
+    return words, torch.cat(hidden)

@@ -20,14 +20,12 @@ from torch.nn import functional
 from caption.config.parts import TransformerOptions
 from caption.config.registry import WINDOWS
 from caption.errors import CaptionError
-from caption.model.annotations import Annotations
-from caption.model.attention.windows import need_global
-from caption.model.captions import Captions
+from caption.model.annotations import Annotations, Rows
+from caption.model.attention.soft import need_global
+from caption.model.backend import Linear, dropout
+from caption.model.batches import Captions
 from caption.model.decoders.base import Decoder
-from caption.model.kernels import Linear
-from caption.model.kernels.dropout import dropout
-from caption.model.records import Glimpse, Memory, State
-from caption.model.rows import Rows
+from caption.model.state import Glimpse, Memory, State
 
 attention: Callable[..., Tensor] = functional.scaled_dot_product_attention
 

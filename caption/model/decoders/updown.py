@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from caption.config.parts import RecurrentOptions
-from caption.model.decoders.recurrent import LSTMState, Recurrent
-from caption.model.kernels import Linear
-from caption.model.records import Glimpse, Memory, State, Words
+from caption.model.backend import Linear
+from caption.model.decoders.recurrent import LSTMState, Recurrent, lstm
+from caption.model.state import Glimpse, Memory, State, Words
 
 
 class UpDownState(LSTMState):
@@ -44,7 +44,7 @@ class UpDown(Recurrent):
         query, cell = self.update(words, state.feed, state, memory)
         context, glimpse = self.attention(query, state, memory)
         gates = self.language(torch.cat([context, query, state.feed], -1))
-        hidden, language_cell = memory.ops.lstm(gates, state.language_cell)
+        hidden, language_cell = lstm(gates, state.language_cell)
         output = torch.cat([hidden, context], -1) if self.direct else hidden
         return output, glimpse, state.next(hidden=query, cell=cell, feed=hidden, language_cell=language_cell)
 

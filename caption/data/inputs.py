@@ -1,0 +1,81 @@
+"""What the commands share: opening a data set, and making sure that its images can be read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from caption.config.effect import name_inert
+from caption.config.keywords import Reading
+from caption.data.dataset import Dataset, Example
+from caption.data.images import bad_images
+from caption.data.read import read_dataset
+from caption.errors import CaptionError, warn
+
+Data = str | Path | Dataset
+
+
+def open_data(
+    data: Data,
+    images: str | Path | None = None,
+    need_images: bool = True,
+    splits_matter: bool = True,
+    photographs_optional: bool = False,
+    **reading: Unpack[Reading],
+) -> Dataset:
+    if isinstance(data, Dataset):
+        given = [name for name, value in {"images": images, **reading}.items() if value is not None]
+        name_inert(given, dict.fromkeys(given, "the data set has already been read"))
+        dataset = data
+    elif photographs_optional:
+        dataset = _with_any_photographs(data, images, reading)
+    else:
+        dataset = read_dataset(data, images, need_images=need_images, **reading)
+    if splits_matter:
+        dataset.announce_splits()
+    if problems := dataset.problems:
+        more = f" And {len(problems) - 3} more: `caption data` lists them." if len(problems) > 3 else ""
+        warn(" ".join(problems[:3]) + more)
+    return replace(dataset, problems=())  # told once
+
+
+def _with_any_photographs(data: str | Path, images: str | Path | None, reading: Reading) -> Dataset:
+    """Every captioned image, with the true path of those whose photographs are there."""
+    dataset = read_dataset(data, images, need_images=False, **reading)
+    try:
+        found = {
+            one.name: one for own in read_dataset(data, images, **reading).splits.values() for one in own
+        }
+    except CaptionError:  # there are none
+        return dataset
+    splits = {name: tuple(found.get(one.name, one) for one in own) for name, own in dataset.splits.items()}
+    return replace(dataset, splits=splits)
+
+
+def unreadable(examples: Sequence[Example], skip: bool) -> set[Path]:
+    """Name every bad image at once: in an error, or in a warning if they may be skipped."""
+    bad = bad_images([example.path for example in examples])
+    listing = "".join(f"\n  {message}" for message in bad.values())
+    if bad and not skip:
+        raise CaptionError(
+            f"{len(bad)} images cannot be read. Mend them, or give --skip-bad-images:{listing}"
+        )
+    if bad:
+        warn(f"Skipping {len(bad)} images that cannot be read:{listing}")
+    return set(bad)
+
+
+def choose_split(dataset: Dataset, split: str | None) -> str:
+    """The test split unless another is asked for; the validation split where there is no test split."""
+    return split or ("test" if dataset.splits["test"] or not dataset.splits["val"] else "val")
+
+
+def take_reading(options: Any) -> Reading:
+    """Move the keywords of `read_dataset` out of a call's others."""
+    reading: Any = {name: options.pop(name) for name in Reading.__annotations__ if name in options}
+    return reading
+
+
+def dataset_files(dataset: Dataset) -> Iterator[Path]:
+    yield dataset.source
+    yield from (example.path for examples in dataset.splits.values() for example in examples)

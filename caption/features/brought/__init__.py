@@ -1,1 +1,0 @@
-"""Features that users bring: their files, which image each belongs to, and batches of them."""

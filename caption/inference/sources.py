@@ -1,0 +1,111 @@
+"""Where the annotations of a data set's images come from: photographs through an encoder, or a user's features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from caption.base.cache import cache_root
+from caption.data.dataset import Example
+from caption.data.inputs import unreadable
+from caption.errors import CaptionError
+from caption.features.cache import digests
+from caption.features.encoder import Encoder
+from caption.features.extraction import CachedFeatures, Features, LiveFeatures
+from caption.features.precomputed.files import Item
+from caption.features.precomputed.source import PrecomputedFeatures, common_width
+from caption.features.precomputed.store import Store
+from caption.inference.captioner import Captioner
+from caption.inference.ensemble import Ensemble
+from caption.inference.loading import need_absent
+from caption.model.annotations import Annotations
+
+
+@dataclass(frozen=True)
+class Photographs:
+    encoder: Encoder
+    cache: str | Path | None
+    live: bool  # an encoder that a run trains serves that model alone, so its features are not worth keeping
+
+    def __post_init__(self) -> None:
+        if self.encoder.absent:
+            raise CaptionError("This model was trained on features that were brought to it. Give --features.")
+
+    def usable(self, examples: Sequence[Example], skip: bool) -> list[Example]:
+        """Images whose features are cached are known to be good."""
+        paths = [example.path for example in examples]
+        unchecked = (
+            range(len(paths)) if self.live else CachedFeatures(self.encoder, paths, self.cache).uncached()
+        )
+        bad = unreadable([examples[index] for index in unchecked], skip)
+        return [example for example in examples if example.path not in bad]
+
+    def digests(self, examples: Sequence[Example]) -> list[bytes]:
+        return digests([example.path for example in examples], cache_root(self.cache))
+
+    def features(self, examples: Sequence[Example]) -> Features:
+        paths = [example.path for example in examples]
+        return (
+            LiveFeatures(self.encoder, paths)
+            if self.live
+            else CachedFeatures(self.encoder, paths, self.cache).fill()
+        )
+
+
+@dataclass(frozen=True)
+class Precomputed:
+    items: dict[Path, Item]  # by the image's path
+
+    def usable(self, examples: Sequence[Example], skip: bool) -> list[Example]:
+        return [example for example in examples if example.path in self.items]
+
+    def digests(self, examples: Sequence[Example]) -> list[bytes]:
+        return [self.items[example.path].digest for example in examples]
+
+    def features(self, examples: Sequence[Example]) -> Features:
+        paths = [example.path for example in examples]
+        return PrecomputedFeatures([self.items[path] for path in paths], paths)
+
+
+FeatureSource = Photographs | Precomputed
+
+
+def source_for(
+    model: Captioner,
+    examples: Sequence[Example],
+    features: str | Path | Store | None,
+    cache: str | Path | None,
+    skip: bool,
+) -> FeatureSource:
+    """For a model that exists."""
+    if features is None:
+        return Photographs(model.encoder, cache, bool(model.settings.finetune))
+    items = (features if isinstance(features, Store) else Store(features)).match(examples, skip)
+    for member in model.members if isinstance(model, Ensemble) else [model]:
+        need_absent(member.encoder)
+        common_width(items.values(), member.encoder.shape[2])
+    return Precomputed(items)
+
+
+def features_for(model: Captioner, supply: FeatureSource, examples: Sequence[Example]) -> Features:
+    if not (isinstance(model, Ensemble) and isinstance(supply, Photographs) and any(model.readers)):
+        return supply.features(examples)
+    members = {number: model.members[number] for number in model.readers}
+    supplies = {
+        number: source_for(one, examples, None, supply.cache, False) for number, one in members.items()
+    }
+    return EnsembleFeatures(model, {number: one.features(examples) for number, one in supplies.items()})
+
+
+@dataclass(frozen=True)
+class EnsembleFeatures:
+    """The features of an ensemble whose encoders differ."""
+
+    model: Ensemble
+    each: dict[int, Features]
+
+    def annotations(self, indices: Sequence[int]) -> Tensor | Annotations:
+        return self.model.gathered({number: one.annotations(indices) for number, one in self.each.items()})
+
+    inputs = annotations
