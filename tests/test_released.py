@@ -7,12 +7,16 @@ parameters, of which those after a star are given by name. A name that ends in a
 import importlib
 import inspect
 import pkgutil
+from dataclasses import replace
 
 import pytest
 import torch
-from support import CAPTIONS, ROOT, annotations, tiny_model
+from support import CAPTIONS, ROOT, annotations, batch_for, loss_and_gradients, tiny_model
 
 import caption
+from caption.cli.parser import build_parser
+from caption.config.registry import TABLES
+from caption.config.request import resolve
 
 # Members of 0.1.0's classes that 0.2.0 took away or gave another meaning. docs/architecture.md names them.
 CHANGED = (
@@ -34,7 +38,7 @@ def fault(module, entry):
     placed, _, named = (part.split(",") for part in parameters.partition("*"))
     placed, named = list(filter(None, placed)), dict.fromkeys(filter(None, named))
     signature = inspect.signature(found, follow_wrapped=not hasattr(found, "renamed"))
-    bound = ["self"] * (next(iter(signature.parameters), "") == "self")
+    bound = ["self"] * ("." in name and next(iter(signature.parameters), "") in ("self", "decoder"))
     try:
         signature.bind(*bound, *placed, **named)
         signature.bind(*bound, **dict.fromkeys(placed), **named)
@@ -75,3 +79,63 @@ def test_a_loop_written_against_the_first_release():
     logits = model.decoder.logits(outputs, ops, dropout=False)
     right = torch.nn.functional.cross_entropy(logits, packed.targets, reduction="none")
     torch.testing.assert_close((plain(logits, packed.targets, 0)[0], seen.used), (right, seen.weights))
+
+
+def test_a_module_that_moved_whole_is_the_same_module_and_no_other_is_made_up():
+    assert importlib.import_module("caption.model.saved") is importlib.import_module(
+        "caption.inference.saved"
+    )
+    assert caption.model.kernels.tuned.TunedOps is caption.fast.tuned.TunedBackend
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("caption.model.never")
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_parts_written_against_the_second_release_give_the_built_in_loss(tuned, monkeypatch):
+    from caption.model.attention.scores import Concat
+    from caption.model.records import Memory
+
+    from caption.model.attention.hard import Reinforce
+    from caption.model.decoders.bahdanau import Bahdanau
+
+    called = set()
+
+    class Score(Concat):
+        def forward(self, query, memory, rows):
+            return memory.ops.additive(self.query(query), memory.keys, self.vector, rows)
+
+    class Estimator(Reinforce):
+        def forward(self, lesson):
+            assert lesson.done == 0 and lesson.batch.captions.going is None
+            return super().forward(replace(lesson, seen=replace(lesson.seen, query=lesson.seen.query + 1)))
+
+    class Decoder(Bahdanau):
+        def start(self, annotations):
+            one, state = super().start(annotations)
+            return Memory(annotations, one.values, one.keys, one.extras, one.ops, "argmax", None), state
+
+        def force(self, memory, state, captions, own_words=0.0):
+            return super().force(memory, state, captions, own_words=own_words)
+
+        def output_layers(self, output):
+            called.add("output_layers")
+            return super().output_layers(output)
+
+    for part in (Score, Estimator, Decoder):
+        monkeypatch.setitem(TABLES[part.kind].added, "old", part)
+    both = ({}, dict.fromkeys(("score", "estimator", "decoder"), "old"))
+    models = [tiny_model(readout="hard", tuned=tuned, **own) for own in both]
+    torch.testing.assert_close(*(loss_and_gradients(model, batch_for(model)) for model in models))
+    assert called
+
+
+def test_flags_and_keywords_keep_their_earlier_names():
+    train = ["train", "--data", "d", "--out", "o"]
+    old, new = (
+        vars(build_parser().parse_args([*train, first, "0.5", second, "0.2"]))
+        for first, second in (("--average", "--coverage"), ("--ema-decay", "--doubly-stochastic"))
+    )
+    assert old == new and (old["average"], old["coverage"]) == (0.5, 0.2)
+    assert resolve(changes={"ema_decay": 0.5}) == resolve(changes={"average": 0.5}) != resolve()
+    with pytest.raises(caption.CaptionError, match="one setting"):
+        resolve(changes={"ema_decay": 0.5, "average": 0.1})

@@ -1,7 +1,11 @@
+import json
+from dataclasses import asdict
+
 import pytest
 
-from caption import CaptionError
-from caption.config.request import resolve
+from caption import PRESETS, CaptionError, CaptionWarning, Settings
+from caption.config.options import flag
+from caption.config.request import MECHANISM, Request, resolve
 
 
 @pytest.mark.parametrize(
@@ -32,3 +36,56 @@ def test_an_empty_file_or_an_infinite_value_is_refused(tmp_path, text, cause):
     (tmp_path / "settings.toml").write_text(text)
     with pytest.raises(CaptionError, match=cause):
         resolve(config=tmp_path / "settings.toml")
+
+
+def mechanism(settings):
+    return {name: getattr(settings, name) for name in MECHANISM}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_means_one_thing_over_any_runs_record(preset, tmp_path):
+    for other in PRESETS:
+        (tmp_path / "settings.json").write_text(json.dumps(asdict(resolve(other))))
+        settings = resolve(preset, tmp_path / "settings.json", {"annotation_size": 8})
+        assert mechanism(settings) == mechanism(resolve(preset)), other
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_start_keeps_all_of_its_model_and_nothing_of_its_training(preset):
+    source = resolve(preset, changes={"epochs": 99, "learning_rate": 0.5, "dropout": 0.7, "hidden_size": 16})
+    settings, default = Request.of(None, None, {"beam": 5}).resolve(source, init=True), resolve()
+    assert mechanism(settings) == mechanism(source) and settings.beam == 5
+    assert (settings.encoder, settings.hidden_size) == (source.encoder, 16)
+    assert (settings.epochs, settings.learning_rate, settings.dropout) == (
+        default.epochs,
+        default.learning_rate,
+        default.dropout,
+    )
+
+
+def test_over_a_start_a_preset_wins_or_the_clash_is_named(recwarn):
+    soft = Request.of("soft", None, None)
+    assert soft.resolve(resolve("sparsemax"), init=True) == resolve("soft") and not recwarn
+    with pytest.warns(
+        CaptionWarning, match="outrank --preset soft: --decoder luong, not bahdanau, --score general"
+    ):
+        assert soft.resolve(resolve("marginal"), init=True).readout == "soft"
+
+
+def test_a_run_goes_on_with_its_preset_as_it_was(monkeypatch):
+    begun = resolve("hard", changes={"entropy_weight": 0.3})
+    monkeypatch.setitem(PRESETS, "hard", PRESETS["hard"] | {"window": "entmax", "dropout": 0.9})
+    assert Request.of("hard", None, None).resolve(begun, begun="hard") == begun
+    assert (
+        Request.of("soft", None, None).resolve(begun, begun="hard").readout == "soft"
+    )  # which train refuses
+
+
+@pytest.mark.parametrize("command", ["train", "study"])
+def test_the_help_is_short_and_the_whole_help_has_every_setting(command, run):
+    short, whole = run(command, "--help").out, run(command, "--help-all").out
+    assert len(short.splitlines()) < 55 and "--epochs" in short and "--glimpse-std" not in short
+    presets = short.partition("presets:\n")[2].split()
+    assert presets[0] == "paper-soft" and set(PRESETS) <= set(presets) and "example:" in presets
+    assert all(flag(name) in whole for name in Settings.names())
+    assert "--reward-weight" in whole.partition("REINFORCE settings:")[2].partition("settings:")[0]

@@ -9,7 +9,7 @@ from support import TINY, weights
 
 import caption
 from caption import PRESETS, CaptionError, CaptionWarning
-from caption.config.request import resolve
+from caption.config.request import MECHANISM, resolve
 from caption.text.vocabulary import UNKNOWN
 
 RANDOM_RESNET = {"encoder": "resnet18", "pretrained": False, "image_size": 64, "limit": 4}
@@ -120,3 +120,24 @@ def test_chinese_captions_are_split_into_characters(scenes, tmp_path):
     result = caption.evaluate(run.folder, data)
     assert result.conditions["tokeniser"] == "character"
     assert result.texts[0] == "一个红色的圆" and result.scores["bleu4"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize("preset", ["marginal", "general", "hard-matched"])
+def test_init_alone_trains_and_saves_its_sources_mechanism(preset, scenes, tmp_path):
+    quick = {"epochs": 1, "limit": 4, "min_count": 1, "monitor": False}
+    source = caption.train(scenes, tmp_path / "source", preset=preset, **TINY | quick).folder
+    run = caption.train(scenes, tmp_path / "run", init=source, learning_rate=0, **quick).folder
+    study = caption.study(
+        scenes,
+        tmp_path / "study",
+        presets=preset,
+        seeds=[0],
+        encoder="small-cnn",
+        init=source,
+        learning_rate=0,
+        **quick,
+    )
+    old = caption.load(source)
+    for new in map(caption.load, (run, *study.runs[preset])):
+        assert all(getattr(new.settings, name) == getattr(old.settings, name) for name in MECHANISM)
+        torch.testing.assert_close(new.decoder.state_dict(), old.decoder.state_dict())
