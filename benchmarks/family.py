@@ -15,7 +15,7 @@ from typing import Any
 
 import caption
 from caption.config.effect import inert
-from caption.config.presets import PAPER
+from caption.config.presets import PAPER, RECIPES
 from caption.config.request import resolve
 from caption.data.dataset import Dataset
 from caption.render.tables import markdown_table
@@ -23,7 +23,7 @@ from caption.scoring.bootstrap import intervals
 from caption.scoring.metrics import image_statistics
 
 PRESETS = [
-    name for name in caption.PRESETS if name not in ("best", "general", "dinov2")
+    name for name in RECIPES if name not in ("best", "general", "dinov2")
 ]  # those are encoders' recipes
 USUAL = {name: getattr(caption.Settings(), name) for name in PAPER.keys() - {"direct", "mean_feeding"}}
 ALIKE: dict[str, Any] = USUAL | {
@@ -32,6 +32,7 @@ ALIKE: dict[str, Any] = USUAL | {
     **{"dropout": 0.15, "batch_size": 12, "epochs": 5, "monitor": False},
 }
 OWN = {"transformer": {name: caption.PRESETS["transformer"][name] for name in ("learning_rate", "warmup")}}
+OWN["hard"] = {"control": "expectation", "samples": 1}  # one sample, as the other presets that draw have
 HEADER = (
     "preset",
     "mode",

@@ -25,7 +25,11 @@ ALIKE: dict[str, Any] = {
         "epochs": 3,
     },
 }
-PRESETS: dict[str, dict[str, Any]] = {"soft": {}, "hard-matched": {}, "marginal": {"feed": "nothing"}}
+PRESETS: dict[str, dict[str, Any]] = {
+    "soft": {},
+    "hard": {"control": "expectation", "samples": 1},
+    "marginal": {"feed": "nothing"},
+}
 MEASURES = ("peak", "blind_peak", "mass", "blind_mass", "deletion")
 
 

@@ -42,7 +42,7 @@ PATHS: dict[str, tuple[str, dict[str, Any]]] = {
     "plain": ("soft", {"tuned": False}),
     "tuned": ("soft", {}),
     "hard": ("soft", {"readout": "hard"}),  # with the paper's estimator
-    "hard_preset": ("hard", {}),
+    "hard_preset": ("hard-wide", {}),
     "all_at_once": ("luong-general", {"input_feeding": False}),
     "up_down": ("up-down", {}),
     "transformer": ("transformer", {"layers": 3, "heads": 8, "feedforward_size": 2048}),

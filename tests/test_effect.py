@@ -97,7 +97,11 @@ def outcome(settings):
     return hashlib.sha256(repr(texts).encode() + b"".join(one.numpy().tobytes() for one in kept)).digest()
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+# The others differ from one of these only in their sizes, or in a part that has no settings.
+ALIKE = {"hard-matched", "hard-wide", "dinov2", "general", "luong-general", "luong-concat", "entmax"}
+
+
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name not in ALIKE])
 def test_a_setting_has_an_effect_or_is_named(preset):
     budget = {
         "epochs": 1,

@@ -4,7 +4,9 @@ from dataclasses import asdict
 import pytest
 
 from caption import PRESETS, CaptionError, CaptionWarning, Settings
+from caption.config.effect import inert
 from caption.config.options import flag
+from caption.config.presets import RECIPES
 from caption.config.request import MECHANISM, Request, resolve
 
 
@@ -86,6 +88,21 @@ def test_the_help_is_short_and_the_whole_help_has_every_setting(command, run):
     short, whole = run(command, "--help").out, run(command, "--help-all").out
     assert len(short.splitlines()) < 55 and "--epochs" in short and "--glimpse-std" not in short
     presets = short.partition("presets:\n")[2].split()
-    assert presets[0] == "paper-soft" and set(PRESETS) <= set(presets) and "example:" in presets
+    assert presets[0] == "paper-soft" and set(RECIPES) <= set(presets) and "example:" in presets
     assert all(flag(name) in whole for name in Settings.names())
     assert "--reward-weight" in whole.partition("REINFORCE settings:")[2].partition("settings:")[0]
+
+
+def test_soft_and_hard_differ_only_in_how_they_read_and_in_the_estimator():
+    soft, hard = vars(resolve("soft")), vars(resolve("hard"))
+    assert {name for name in soft if soft[name] != hard[name]} - {"readout"} <= inert(resolve("soft")).keys()
+    assert (hard["estimator"], hard["baseline"]) == ("reinforce", "moving-average")
+    assert resolve("hard-matched") == resolve("hard") and resolve("soft") == resolve()
+
+
+def test_a_hard_readout_without_the_preset_is_told(recwarn):
+    for preset, changes in (("hard", {}), (None, {"reward": "to-go"}), (None, {"estimator": "gumbel"})):
+        resolve(preset, changes=changes | {"readout": "hard"})
+    assert not recwarn
+    with pytest.warns(CaptionWarning, match="as --preset hard does.*--reward caption, not word"):
+        resolve(changes={"readout": "hard"})

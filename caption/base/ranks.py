@@ -62,6 +62,8 @@ def joined(device: torch.device) -> Iterator[torch.device]:
         distributed.init_process_group(backend, timeout=timedelta(hours=2))
     try:
         yield device
+        # Gloo's threads free their last tensors late, and abort the process if Python has begun to exit by then.
+        distributed.barrier()
     finally:
         distributed.destroy_process_group()
 

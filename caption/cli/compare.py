@@ -29,7 +29,7 @@ def run(options: dict[str, Any]) -> None:
 
 
 def print_report(report: "Report") -> None:
-    from caption.render.summary import verdict
+    from caption.render.summary import collapse, verdict
 
     print_line(report.conditions)
     for group in report.groups:
@@ -37,6 +37,8 @@ def print_report(report: "Report") -> None:
         print_line(
             f"{group.name}: BLEU-4 {bleu}, CIDEr {cider} ({group.mode}, {group.encoder}, seeds {group.seeds})"
         )
+        if group.collapsed is not None and not report.differences:
+            print_line(collapse(group.name, group.collapsed))
     for pair in report.differences:
         change, _, _, p = pair.metrics["cider"]
         print_line(f"{pair.a} minus {pair.b}: CIDEr {change:+.1f}, p = {p:.3f}")

@@ -15,7 +15,12 @@ def add_flags(parser: flags.Options) -> None:
         parser, "--model", "MODEL", flags.MODEL + "; give it for each row", action="append", dest="models"
     )
     flags.path(parser, "--out", "FILE", "a .pdf, .svg or .png", required=True)
-    parser.add_argument("--words", nargs="+", metavar="WORD", help="default: three that the captions share")
+    parser.add_argument(
+        "--words",
+        nargs="+",
+        metavar="WORD",
+        help="those to draw, or all (default: up to three of the things named)",
+    )
     parser.add_argument("--attend", nargs="+", metavar="TEXT", help="a caption of your own for each image")
     parser.add_argument("--width", type=float, metavar="INCHES", help="default: 3.25, a paper's column")
     flags.naming_options(parser)

@@ -162,6 +162,11 @@ def table_options(parser: Options) -> None:
     parser.add_argument("--columns", nargs="+", metavar="NAME", help=f"of the tables: {', '.join(COLUMNS)}")
     doc = "default: if it is among the --columns"
     parser.add_argument("--meteor", action=argparse.BooleanOptionalAction, help=doc)
+    switch(
+        parser,
+        "--authors-search",
+        "also score as Xu et al.'s code does: beam 5, no length penalty, by expectation",
+    )
 
 
 def training_settings(parser: Options, without: Iterable[str] = ()) -> None:

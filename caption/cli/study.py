@@ -9,7 +9,7 @@ from caption.cli.printing import print_line
 
 USAGE = "--data PATH --presets NAME... --seeds N... --out DIR"
 BRIEF = ("data", "split", "out", "presets", "seeds", "vary", "jobs", "columns", "device", "epochs")
-EXAMPLE = "caption study --data flickr8k --presets soft hard-matched --seeds 0 1 2 --out runs/study"
+EXAMPLE = "caption study --data flickr8k --presets soft hard --seeds 0 1 2 --out runs/study"
 
 
 def add_flags(parser: flags.Options) -> None:

@@ -6,7 +6,7 @@ files hold functions whose work is now done in another way.
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
@@ -40,7 +40,8 @@ def forwarded(module: str, name: str) -> Any:
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
-def _complete(module: ModuleType) -> None:
+def _complete(module: ModuleType, execute: Callable[[ModuleType], None] = lambda _: None) -> None:
+    execute(module)
     own = vars(module).get("__getattr__")
 
     def look_up(name: str) -> Any:
@@ -61,7 +62,7 @@ class Finder:
         spec: Any = PathFinder.find_spec(name, path) if package == "caption" and short else None
         if spec and spec.loader:
             spec.loader, execute = copy.copy(spec.loader), spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), _complete(module))
+            spec.loader.exec_module = lambda module: _complete(module, execute)
         return spec
 
     def create_module(self, spec: ModuleSpec) -> None:

@@ -45,6 +45,7 @@ PATCHES["model.batches"] = lambda module: _fields(module.Captions, going="mask")
 PATCHES["model.loss"] = lambda module: _fields(module.LossOutputs, seen="attention")
 PATCHES["model.hypothesis"] = lambda module: _fields(module.Trail, seen="attention")
 PATCHES["inference.prediction"] = lambda module: _fields(module.Prediction, taught="outputs")
+PATCHES["config.presets"] = lambda module: module.PRESETS.update({"hard-matched": module.PRESETS["hard"]})
 PATCHES["render.grounding"] = lambda module: setattr(module, "Table", module.MeasureTable)
 PATCHES["config.registry"] = lambda module: vars(module).update(Table=module.Registry, Kind=TypeVar("Kind"))
 

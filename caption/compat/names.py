@@ -89,6 +89,7 @@ KEPT = {
     "config.presets": "config.request",
     "model.decoders": "model.decoders.base model.decoders.bahdanau model.decoders.luong config.registry released",
     "model.search": "fast.tuned",
+    "training.monitor": "scoring.diversity",
     "tasks.train": "training.phases",
 }
 RENAMED = {

@@ -38,7 +38,7 @@ class DecoderOptions(QueryOptions):
 
 
 class ProjectionOptions(Group):
-    dropout: float = setting(0.25, "on the projected annotations and in the output layers", 0, 0.99)
+    dropout: float = setting(0.3, "on the projected annotations and in the output layers", 0, 0.99)
     feature_rate: float = setting(
         0.125, "share of the learning rate for the layers that read the encoder's features"
     )

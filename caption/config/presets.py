@@ -35,10 +35,11 @@ PAPER: dict[str, Any] = {
     "select": "bleu4",
 }
 
-HARD: dict[str, Any] = {
+HARD: dict[str, Any] = {  # only how the image is read, and the estimator that this needs
     "readout": "hard",
     "reward": "word",
-    "control": "expectation",
+    "control": "leave-one-out",
+    "samples": 2,
     "reward_weight": 1.0,
     "entropy_weight": 0.0,
     "expectation": 1.0,
@@ -56,8 +57,10 @@ ALIGNED: dict[str, Any] = {
     **MARGINAL,
     **{"encoder": "google/siglip-base-patch16-224", "decoder": "aligned", "feed": "nothing"},
     **{"annotation_size": 192, "smoothing": 0.07, "entropy_weight": 0.05, "min_count": 3, "no_repeat": 2},
+    "dropout": 0.25,
 }
 
+WIDE: dict[str, Any] = {"control": "expectation", "samples": 1, "dropout": 0.25, "epochs": 8}
 BEST: dict[str, Any] = {"epochs": 5, "scst_epochs": 3, "scst_learning_rate": 3e-4}
 DINOV2: dict[str, Any] = {
     **{"encoder": "facebook/dinov2-base", "image_size": 196, "grid": 7, "encoder_precision": "auto"},
@@ -80,11 +83,8 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
         {**PAPER, "readout": "hard", "gate": False, "coverage": 0.0},
     ),
     "soft": ("soft attention sized for a laptop (the default)", {"readout": "soft"}),
-    "hard-matched": ("hard attention by REINFORCE, with soft's sizes and epochs", HARD),
-    "hard": (
-        "hard-matched, twice as wide and trained twice as long",
-        {**LARGE, **HARD, "dropout": 0.25, "epochs": 8},
-    ),
+    "hard": ("soft, but reading one cell a word; trained by REINFORCE", HARD),
+    "hard-wide": ("hard attention at twice the widths, with the deep output", {**LARGE, **HARD, **WIDE}),
     "none": ("no attention: every word reads the image's mean", {"readout": "none"}),
     "marginal": ("hard attention with the location summed out exactly", MARGINAL),
     "marginal-parallel": ("marginal, with all words attending at once", {**MARGINAL, "feed": "nothing"}),

@@ -10,7 +10,7 @@ from caption.base.textfile import parse_json, read_text
 from caption.config.formats import completed, record_version
 from caption.config.options import chosen, flag, stored_names
 from caption.config.parts import ReinforceOptions
-from caption.config.presets import PRESETS
+from caption.config.presets import HARD, PRESETS
 from caption.config.registry import MECHANISMS, decoding_parts, used_settings
 from caption.config.settings import Settings, TextSettings, TrainingSettings
 from caption.errors import CaptionError, warn
@@ -89,6 +89,15 @@ class Request:
         used = {"decoder", *used_settings(settings)} - self.chosen.keys()
         if init and (clash := _clash(layer, {name: preset[name] for name in preset if name in used})):
             warn(f"The weights of --init outrank --preset {self.preset}: {clash}.")
+        stated = self.recipe | self.recorded | self.chosen
+        alone = begun is None and stated.keys() & HARD.keys() == {"readout"} and "readout" in self.chosen
+        if (
+            alone
+            and settings.readout == "hard"
+            and "reward" in used
+            and (clash := _clash(vars(settings), HARD))
+        ):
+            warn(f"--readout hard alone does not train as --preset hard does. It has {clash}.")
         return settings
 
 

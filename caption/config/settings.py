@@ -76,7 +76,7 @@ class ObjectiveSettings(parts.ReinforceOptions, LossSettings):
 class TrainingSettings(Group):
     """training"""
 
-    epochs: int = setting(4, "passes over the training images")
+    epochs: int = setting(7, "passes over the training images")
     batch_size: int = setting(16, "images a step over all processes, each with all its captions", 1)
     data_weights: str = setting("", "how often an epoch takes the images of each --data, such as 2,0.5")
     limit: int = setting(0, "take the first N images of each split; 0 takes all")

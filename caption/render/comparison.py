@@ -1,7 +1,8 @@
-"""A figure for a paper: for each photograph, models in rows and chosen words in columns. Lengths are inches."""
+"""A figure for a paper: for each photograph, a row a model and a panel a word. Lengths are inches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,12 +11,13 @@ from PIL import Image
 
 from caption.base.maps import Maps
 from caption.render.fonts import fonts_for, width_in_letters
-from caption.render.frames import FULL, frames, labels, photograph, shows_posterior, word_boxes
+from caption.render.frames import FULL, frames, kind, labels, photograph, word_boxes
 from caption.render.lettering import LETTER, QUIET, colour_bar, shorten, wrap, write
 from caption.render.looks import USUAL, Look
 
 COLUMN, DPI = 3.25, 300
 SIZE, LINE, GAP = 7.0, 0.125, 0.03  # the type's size in points, a line of it, and the room between panels
+SMALLEST = 0.42  # a panel's width
 TALLEST = 1.25  # a panel's height over its width
 
 
@@ -24,7 +26,7 @@ class Block:
     """One photograph."""
 
     rows: Sequence[Maps]  # each model's caption; its `model` is the row's label
-    words: Sequence[str]
+    words: Sequence[str] | None  # None for every word of each row's own caption
 
 
 def draw_word(axes: Axes, maps: Maps, position: int, look: Look = USUAL) -> None:
@@ -41,7 +43,11 @@ def comparison_figure(
         width = axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi
     own = axes or Figure(dpi=DPI, facecolor="white").add_axes((0, 0, 1, 1))
     own.set_axis_off()
-    side = (width + GAP) / (1 + max(len(block.words) for block in blocks)) - GAP
+    longest = max(
+        len(maps.words if block.words is None else block.words) for block in blocks for maps in block.rows
+    )
+    across = min(1 + longest, max(2, int((width + GAP) / (SMALLEST + GAP))))  # panels; the rest wrap
+    side = (width + GAP) / across - GAP
     y = 0.0
     for block in blocks:
         for maps in block.rows:
@@ -69,12 +75,10 @@ def comparison_figure(
 
 
 def _row(
-    axes: Axes, y: float, width: float, side: float, maps: Maps, words: Sequence[str], look: Look
+    axes: Axes, y: float, width: float, side: float, maps: Maps, words: Sequence[str] | None, look: Look
 ) -> float:
     """Returns where it ends."""
-    boxed = maps.words and word_boxes(maps, look) is not None
-    kind = "chosen location" if boxed else "posterior" if shows_posterior(maps, look) else "prior"
-    remark = f"{kind}, by {maps.mode}" + "; % is the sentinel's" * (maps.sentinel is not None)
+    remark = kind(maps, look) + "; % is the sentinel's" * (maps.sentinel is not None)
     label, fonts = fonts_for(maps.model)
     room = width - 0.9 * LETTER * (SIZE - 1) * len(remark)
     y += LINE
@@ -90,32 +94,19 @@ def _row(
     high = wide * photo.height / photo.width
     lit, named = frames(maps, photo, look), labels(maps, look)
     _place(axes, photo, 0, y, wide, high)
-    for column, word in enumerate(words, 1):
-        x, said = column * (side + GAP), word in maps.words
-        _place(
-            axes,
-            lit[maps.words.index(word)] if said else Image.new("RGB", (1, 1), "#f0f1f3"),
-            x,
-            y,
-            wide,
-            high,
-        )
-        if not said:
-            write(
-                axes, x + wide / 2, y + high / 2 + LINE / 4, *fonts_for("not said"), SIZE - 1, QUIET, "center"
-            )
-        text, fonts = fonts_for(named[maps.words.index(word)] if said else word)
+    after = max(1, round((width + GAP) / (side + GAP)) - 1)  # panels to the right of the photograph
+    shown = [(word, maps.words.index(word) if word in maps.words else None) for word in words or ()]
+    for number, (word, at) in enumerate(zip(maps.words, count()) if words is None else shown):
+        x = (1 + number % after) * (side + GAP)
+        y += (high + LINE + GAP) * (number > 0 and number % after == 0)
+        _place(axes, Image.new("RGB", (1, 1), "#f0f1f3") if at is None else lit[at], x, y, wide, high)
+        middle, colour = x + wide / 2, QUIET if at is None else "#111"
+        if at is None:
+            write(axes, middle, y + high / 2 + LINE / 4, *fonts_for("not said"), SIZE - 1, QUIET, "center")
+        text, fonts = fonts_for(word if at is None else named[at])
         size = max(4.0, min(SIZE, side / (LETTER * max(1, width_in_letters(text)))))
-        write(
-            axes,
-            x + wide / 2,
-            y + high + 0.8 * LINE,
-            shorten(text, round(side / (LETTER * size))),
-            fonts,
-            size,
-            "#111" if said else QUIET,
-            "center",
-        )
+        text = shorten(text, max(2, round(side / (LETTER * size))))
+        write(axes, middle, y + high + 0.8 * LINE, text, fonts, size, colour, "center")
     return y + high + LINE
 
 

@@ -14,6 +14,9 @@ METRICS = {
     "rouge_l": "ROUGE-L",
     "cider": "CIDEr",
 }
+UNTESTED = {"meteor": "METEOR"} | {
+    f"bleu{n}_no_bp": f"BLEU-{n} (no BP)" for n in range(1, 5)
+}  # without intervals
 SIGNIFICANCE = 0.05  # a difference is called significant where its p is below this
 
 
@@ -39,6 +42,7 @@ class SeedGroup:
     controls: Mapping[str, tuple[float, float, float, float]] = field(default_factory=dict)  # gain over each
     categories: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     seen: int = 0  # of the scored images, those that it was trained on
+    collapsed: str | None = None  # the caption that one of its runs gave nearly every image
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Difference:
     metrics: Mapping[str, tuple[float, float, float, float]]  # difference, low, high, p
     attention: Mapping[str, tuple[float, float, float, float]] = field(default_factory=dict)  # the same
     runs: tuple[int, int] | None = None  # of each; the tests cover seeds as far as there are several
+    collapsed: Mapping[str, str] = field(default_factory=dict)  # of the two, by name, as in SeedGroup
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from caption.errors import unknown
 from caption.render import summary, tables
-from caption.render.contents import METRICS, Report, SeedGroup
+from caption.render.contents import METRICS, UNTESTED, Report, SeedGroup
 from caption.render.summary import Table
 
 MARK = "caption compare:"  # begins the comment that heads a table whose columns may be any
 TABLES = (".md", ".tex", ".csv")
-SCORES = METRICS | {"meteor": "METEOR"}
+SCORES = METRICS | UNTESTED
 # By the name that --columns takes: the measure, and its heading.
 MEASURES = {
     "pointing": ("things_peak", "Pointing"),

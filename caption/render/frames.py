@@ -45,13 +45,21 @@ def shows_posterior(maps: Maps, look: Look) -> bool:
     return maps.posterior is not None and look.show != "prior"
 
 
+def kind(maps: Maps, look: Look = USUAL) -> str:
+    """What is drawn, in plain words."""
+    if shows_posterior(maps, look):
+        return "where each word came from"
+    if maps.boxes is not None:
+        return f"glimpses, by {maps.mode}"
+    if maps.hard and not look.show:
+        return f"hard attention, by {maps.mode}"
+    return "soft attention" if maps.mode == "expectation" else "attention before each word"
+
+
 def note(maps: Maps, look: Look = USUAL) -> str:
-    """Which map is drawn, how attention was decoded, and whether the caption is whole."""
-    kind = "glimpses" if maps.boxes is not None else "hard attention" if maps.hard else "attention"
-    which = "posterior (given the word)" if shows_posterior(maps, look) else "prior (before the word)"
+    """What is drawn, and whether the caption is whole."""
     ending = "; cut off at the length limit" if maps.cut_off else ""
-    ending += "" if maps.sentinel is None else "; % is the sentinel's share"
-    return f"{which}; {kind} decoded by {maps.mode}{ending}"
+    return kind(maps, look) + ending + ("" if maps.sentinel is None else "; % is the sentinel's share")
 
 
 def lights(maps: Maps, look: Look = USUAL) -> np.ndarray:
@@ -120,6 +128,9 @@ def frames(maps: Maps, photo: Image.Image, look: Look = USUAL) -> list[Image.Ima
         if boxes is not None:
             if maps.boxes is not None:
                 _draw_path(draw, [_pixels(box, view) for box in boxes[: word + 1, 0]], line)
+            else:  # the chosen location is shown as it is
+                chosen = _pixels(boxes[word, 0], view)
+                frame.paste(photo.crop(chosen), chosen)
             for scale, box in enumerate(boxes[word]):
                 width = max(1, line // 2) if scale else line
                 draw.rectangle(_inside(_pixels(box, view)), outline=MARK, width=width)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from caption.render.contents import METRICS, SIGNIFICANCE, Difference, Report, SeedGroup
+from caption.render.contents import METRICS, SIGNIFICANCE, UNTESTED, Difference, Report, SeedGroup
 
 Table = tuple[list[str], list[list[object]]]
 
@@ -49,7 +49,7 @@ def metric_labels(groups: Sequence[SeedGroup]) -> dict[str, str]:
     """The metrics that any group has, the usual ones first."""
     present = {key: key for group in groups for key in group.metrics}
     labels = {key: label for key, label in METRICS.items() if key in present}
-    return labels | {key: "METEOR" if key == "meteor" else key for key in present if key not in labels}
+    return labels | {key: UNTESTED.get(key, key) for key in present if key not in labels}
 
 
 def number(value: float | None, pattern: str = ".1f") -> str:
@@ -98,7 +98,12 @@ def verdict(difference: Difference) -> str:
         sentences = [f"No significant difference between {difference.a} and {difference.b} on any metric."]
     elif level:
         sentences.append(f"No significant difference on {_listed(level, 'or')}.")
-    return " ".join([*sentences, *_attention_verdict(difference), *_caveat(difference)])
+    broken = [collapse(name, text) for name, text in difference.collapsed.items()]
+    return " ".join([*broken, *sentences, *_attention_verdict(difference), *_caveat(difference)])
+
+
+def collapse(name: str, text: str) -> str:
+    return f"{name} has collapsed: it gives nearly every image the caption {text!r}."
 
 
 def _attention_verdict(difference: Difference) -> list[str]:
@@ -153,7 +158,7 @@ def reading_table(report: Report) -> Table:
         "Encoder",
         "Decoding",
         "Runs",
-        *(label + " (95% CI)" * (key != "meteor") for key, label in labels.items()),
+        *(label + " (95% CI)" * (key not in UNTESTED) for key, label in labels.items()),
     ]
     rows: list[list[object]] = []
     for group in report.groups:

@@ -1,11 +1,15 @@
 """How much the several captions of each image differ. Scores are times 100."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from caption.scoring.metrics import image_statistics
 from caption.text.tokenisers import tokenise
+
+ALIKE = 0.9  # share of captions that are one and the same
+FEW = 10  # images, below which sameness says nothing
 
 
 def diversity(
@@ -47,3 +51,9 @@ def diversity(
         "mean_cider": float(ciders.mean()),
         "oracle_cider": float(ciders.max(0).mean()),
     }
+
+
+def collapsed(texts: Sequence[str]) -> str | None:
+    """The one caption that nearly all the images got, if there is one."""
+    text, count = Counter(texts).most_common(1)[0]
+    return text if len(texts) >= FEW and count >= ALIKE * len(texts) else None

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from itertools import chain, combinations
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 
@@ -23,12 +23,13 @@ from caption.errors import CaptionError, warn
 from caption.features.precomputed.store import Store
 from caption.inference.captioner import Captioner
 from caption.inference.saved import BEST, find_model, load
-from caption.render.contents import METRICS, Difference, Entry, GalleryItem, Report, SeedGroup
+from caption.render.contents import METRICS, UNTESTED, Difference, Entry, GalleryItem, Report, SeedGroup
 from caption.render.document import html_path
 from caption.render.export import chosen_columns, table_files
 from caption.render.looks import Look
 from caption.render.report import save_report
 from caption.scoring.bootstrap import corrected, intervals, paired_test
+from caption.scoring.diversity import collapsed
 from caption.scoring.grounding import control_tests, group_tests
 from caption.scoring.metrics import image_statistics
 from caption.scoring.tallies import Resampled
@@ -38,6 +39,9 @@ from caption.training.run import Run
 log = logging.getLogger(__name__)
 GALLERY = 1000  # images at most; the scores cover the whole split
 NO_EFFECT = ("monitor", "checkpoint_minutes")  # settings that leave a model as it is
+AUTHORS: dict[str, Any] = {"beam": 5, "length_penalty": 0.0, "mode": "expectation"}
+AUTHORS |= {"no_repeat": 0, "groups": 1, "temperature": 0.0, "top_p": 1.0}
+AUTHORS_NOTE = "; the authors' search is beam 5 with no length penalty, and reads hard attention as soft"
 
 
 def compare(
@@ -51,6 +55,7 @@ def compare(
     modes: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     meteor: bool | None = None,
+    authors_search: bool = False,
     map_layer: int | None = None,
     map_heads: str | None = None,
     split: str | None = None,
@@ -69,7 +74,8 @@ def compare(
     """Evaluate the models on one split, as `evaluate` does, and write the report with its tables.
 
     `modes` has a decoding mode for each model, and `labels` a name for each model or each group of seeds.
-    METEOR is scored if `meteor` says so, or `columns` holds it.
+    METEOR is scored if `meteor` says so, or `columns` holds it. With `authors_search` each model is also scored as
+    the code of Xu et al. decodes by default, and tested against the others that are scored so.
     """
     look, page, chosen = Look.of(style, show), html_path(out), chosen_columns(columns)
     if not models:
@@ -86,13 +92,16 @@ def compare(
         skip_bad_images=skip_bad_images, search_seed=search_seed, device=device, cache=cache,
         meteor="meteor" in chosen if meteor is None else meteor, **options,
     )  # fmt: skip
-    store, members, reads = None if features is None else Store(features), [], []
+    store, members, as_authors, reads = None if features is None else Store(features), [], [], []
     for number, file in enumerate(files):
         mode = modes[number] if modes else options.get("mode")
         log.info(f"Evaluating {run_name(file)}")
         model = load(file, device).showing(map_layer, map_heads)
         reads.append(model.encoder.absent)
         members.append(_member(file, model, measure(model, mode=mode, features=store if reads[-1] else None)))
+        if authors_search:
+            result = measure(model, **AUTHORS, output=None, features=store if reads[-1] else None)
+            as_authors.append(_member(file, model, result))
     if store and not any(reads):
         warn("No effect from --features: every model reads photographs.")
     if len({tuple(one.name for one in member.evaluation.examples) for member in members}) > 1:
@@ -102,6 +111,11 @@ def compare(
     if len({member.evaluation.conditions["tokeniser"] for member in members}) > 1:
         raise CaptionError("These models use different tokenisers, so their scores cannot be compared.")
     groups = grouped(members, labels)
+    others = {
+        f"{name}, authors' search": own
+        for name, own in grouped(as_authors, labels if as_authors else None).items()
+    }
+    pairs, groups = [*combinations(groups, 2), *combinations(others, 2)], groups | others
     samples = {name: [member.statistics for member in own] for name, own in groups.items()}
     judged = {
         name: Resampled(
@@ -109,19 +123,27 @@ def compare(
         )
         for name, own in groups.items()
     }
-    pairs = list(combinations(groups, 2))
     scores = corrected([paired_test(samples[a], samples[b]) for a, b in pairs], "cider")
     attention = corrected([group_tests(judged[a], judged[b]) for a, b in pairs], "things_peak")
     firsts = [own[0] for own in groups.values()]
     first = firsts[0].evaluation
     beams = sorted({member.evaluation.conditions["beam"] for member in members})
+    rows = {name: _group(name, own, judged[name], chosen) for name, own in groups.items()}
+    broken = {name: row.collapsed for name, row in rows.items() if row.collapsed is not None}
     report = Report(
         title=" / ".join(groups) if len(groups) < 4 else f"{len(groups)} captioners compared",
         conditions=f"{dataset.title}, {first.conditions['split']} split, {len(first.examples):,} images, "
-        f"beam {' and '.join(map(str, beams))}",
-        groups=[_group(name, own, judged[name]) for name, own in groups.items()],
+        f"beam {' and '.join(map(str, beams))}{AUTHORS_NOTE * authors_search}",
+        groups=list(rows.values()),
         differences=[
-            Difference(a, b, own, maps, (len(groups[a]), len(groups[b])))
+            Difference(
+                a,
+                b,
+                own,
+                maps,
+                (len(groups[a]), len(groups[b])),
+                {one: broken[one] for one in (a, b) if one in broken},
+            )
             for (a, b), own, maps in zip(pairs, scores, attention, strict=True)
         ],
         settings={
@@ -173,10 +195,12 @@ def _member(file: Path, model: Captioner, result: Evaluation) -> Member:
     )
 
 
-def _group(name: str, members: list[Member], judged: Resampled) -> SeedGroup:
+def _group(name: str, members: list[Member], judged: Resampled, columns: Sequence[str]) -> SeedGroup:
     results = [member.evaluation for member in members]
     grounded = [result.grounding for result in results if result.grounding]
-    meteor = ["meteor"] * all("meteor" in result.scores for result in results)
+    wanted = UNTESTED.keys() & {"meteor", *columns}
+    untested = [key for key in UNTESTED if key in wanted and all(key in one.scores for one in results)]
+    captions = [collapsed(one.texts) for one in results]
     seconds = [member.history[-1]["seconds"] for member in members if member.history]
     return SeedGroup(
         name=name,
@@ -185,11 +209,12 @@ def _group(name: str, members: list[Member], judged: Resampled) -> SeedGroup:
         encoder=results[0].conditions["encoder"],
         mode=results[0].conditions["mode"],
         metrics=intervals([member.statistics for member in members])
-        # METEOR comes for the whole split at once, so it has no interval.
-        | {key: (statistics.mean(one.scores[key] for one in results), math.nan, math.nan) for key in meteor},
+        | {
+            key: (statistics.mean(one.scores[key] for one in results), math.nan, math.nan) for key in untested
+        },
         spread={
             key: statistics.stdev(one.scores[key] for one in results)
-            for key in (*METRICS, *meteor)
+            for key in (*METRICS, *untested)
             if len(results) > 1
         },
         attention={
@@ -204,4 +229,5 @@ def _group(name: str, members: list[Member], judged: Resampled) -> SeedGroup:
             for category, own in (grounded[0].categories if grounded else {}).items()
         },
         seen=max(result.conditions.get("seen_in_training", 0) for result in results),
+        collapsed=next((text for text in captions if text is not None), None),
     )

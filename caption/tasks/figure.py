@@ -22,6 +22,7 @@ from caption.inference.saved import DEFAULT_MODEL, Models, find_model, listed, o
 from caption.render.comparison import COLUMN, Block, comparison_figure
 from caption.render.figures import figure_format, save_figure
 from caption.render.looks import Look
+from caption.text.things import named_things
 from caption.text.tokenisers import tokenise
 
 WORDS = 3  # that are shown unless others are asked for
@@ -48,7 +49,10 @@ def figure(
     search_seed: int = 0,
     **search: Unpack[Search],
 ) -> Figure:
-    """Each model's maps of the chosen words on each image, in a new Matplotlib figure or in your `axes`."""
+    """Each model's maps of the chosen words on each image, in a new Matplotlib figure or in your `axes`.
+
+    With words="all" each model shows every word of its own caption, as in Figure 2 of Xu et al.
+    """
     images, given, look = list(several(paths)), listed(models), Look.of(style, show)
     texts = [attend] if isinstance(attend, str) else list(attend or ())
     counts: dict[str, tuple[Sequence | None, Sequence, str]] = {
@@ -74,6 +78,7 @@ def figure(
 
     rows, common, reads = [], set(), False
     wanted: list[str] = []
+    typed = words if isinstance(words, str) else " ".join(words or ())
     for number, one in enumerate(given):
         model = open_model(one, device, False, map_layer, map_heads)
         label = (
@@ -92,13 +97,13 @@ def figure(
         found = [model.attend(*pair, **options) for pair in pairs] or model.describe(images, **options)
         rows.append([replace(result, model=label) for result in found])
         common |= set(model.vocabulary.words[:COMMONEST])
-        wanted += tokenise(
-            words if isinstance(words, str) else " ".join(words or ()), model.vocabulary.tokeniser
-        )
+        wanted += tokenise(typed, model.vocabulary.tokeniser)
     if features is not None and not reads:
         warn("No effect from --features: every model reads photographs.")
-    blocks = [Block(own, _words(own, list(dict.fromkeys(wanted)), common)) for own in zip(*rows, strict=True)]
-    if unsaid := set(wanted).difference(*(block.words for block in blocks)):
+    wanted = list(dict.fromkeys(wanted))
+    every = typed.strip().lower() == "all"
+    blocks = [Block(own, None if every else _words(own, wanted, common)) for own in zip(*rows, strict=True)]
+    if not every and (unsaid := set(wanted).difference(*(block.words or () for block in blocks))):
         said = "; ".join(dict.fromkeys(maps.text for block in blocks for maps in block.rows))
         message = f"No caption has {', '.join(sorted(unsaid))}. They are: {said}. --attend draws a caption of your own."
         if not any(block.words for block in blocks):
@@ -111,11 +116,11 @@ def figure(
 
 
 def _words(captions: Sequence[Description], wanted: list[str], common: set[str]) -> list[str]:
-    """Those of `wanted` that any caption has; or else the few that most captions share, the longer first."""
+    """Those of `wanted` that any caption has; or else a few of the things named, those that most captions share."""
     uses = Counter(word for caption in captions for word in dict.fromkeys(caption.words))
     if wanted:
         return [word for word in wanted if word in uses]
-    best = sorted(
-        uses, key=lambda word: (word in common and len(word) < 4, -uses[word], len(word) < 3, -len(word))
-    )[:WORDS]
+    things = [word for caption in captions if caption.text.isascii() for word in named_things(caption.words)]
+    others = sorted(uses, key=lambda word: (word in common and len(word) < 4, -uses[word], -len(word)))
+    best = (sorted(dict.fromkeys(things), key=lambda word: -uses[word]) or others)[:WORDS]
     return [word for word in uses if word in best]

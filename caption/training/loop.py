@@ -35,7 +35,7 @@ from caption.training.corpus import Corpus
 from caption.training.interrupts import stop_requests
 from caption.training.monitor import validation_scores
 from caption.training.phases import PHASES, phase_goes_on, phases_left
-from caption.training.run import STATE, Progress, Run
+from caption.training.run import STATE, Progress, Run, means
 from caption.training.stepper import Stepper
 
 log = logging.getLogger(__name__)
@@ -139,18 +139,21 @@ class Trainer:
 
     def _read_measures(self) -> None:
         """Add the measures of the last few steps to the epoch's, and stop if any is not finite."""
-        sums, unread, self._unread = self.progress.sums, self._unread, []
+        unread, self._unread = self._unread, []
         names = [name for measures in unread for name in measures]
         if not names:
             return
         values = torch.stack(
             [one.float() for measures in unread for pair in measures.values() for one in pair]
         )
+        first = str((self.progress.step - 1) // SYNC_EVERY * SYNC_EVERY)
+        window = self.progress.steps.setdefault(first, {}) if self.progress.phase == "likelihood" else {}
         for name, (total, count) in zip(names, ranks.total(values).view(-1, 2).tolist(), strict=True):
             if not math.isfinite(total):
                 raise self._diverged(name)
-            before = sums.get(name, (0.0, 0.0))
-            sums[name] = [before[0] + total, before[1] + count]
+            for sums in (self.progress.sums, window):
+                before = sums.get(name, (0.0, 0.0))
+                sums[name] = [before[0] + total, before[1] + count]
 
     def _diverged(self, what: str) -> CaptionError:
         return CaptionError(
@@ -206,7 +209,7 @@ class Trainer:
         maps = map_statistics([one.weights[:, None] for one in found])
         self._tick()
         epoch: dict = {"epoch": len(progress.history) + 1, "phase": progress.phase}
-        epoch |= {name: total / count for name, (total, count) in progress.sums.items() if count}
+        epoch |= means(progress.sums)
         epoch |= {f"val_{name}": value for name, value in scores.items()} | maps
         progress.history.append(epoch | {"mode": search.mode, "seconds": progress.seconds, "best": best})
         progress.validated, progress.sums = progress.validated + 1, {}
@@ -223,4 +226,4 @@ class Trainer:
                 model.description(path, view(path), one, search.mode)
                 for path, one in zip(paths, drawn, strict=True)
             ]
-            monitor.publish(self.run, progress.history, samples)
+            monitor.publish(self.run, progress.history, samples, progress.by_step())

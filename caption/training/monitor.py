@@ -1,7 +1,6 @@
 """After each epoch: the validation scores, a line, warnings, TensorBoard and the curves."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from statistics import fmean
@@ -11,13 +10,12 @@ import numpy as np
 from caption.base.maps import Maps
 from caption.data.dataset import Example
 from caption.errors import warn
+from caption.scoring.diversity import collapsed
 from caption.scoring.metrics import score_captions
 from caption.training.run import EVENTS, History, Run
 
 log = logging.getLogger(__name__)
-ALIKE = 0.9  # share of validation captions that are one and the same
 STILL = 0.02  # total variation between the maps of successive words
-FEW = 10  # validation images, below which sameness says nothing
 
 
 def validation_scores(
@@ -47,27 +45,28 @@ def summarise(epoch: dict) -> None:
 
 
 def warn_of_collapse(texts: Sequence[str], movement: float, attends: bool) -> None:
-    text, count = Counter(texts).most_common(1)[0]
-    if len(texts) >= FEW and count >= ALIKE * len(texts):
+    if (text := collapsed(texts)) is not None:
         warn(
-            f"Nearly all validation captions are the same: {text!r}. That is usual early on; "
-            "if it lasts, give more data or epochs, or lower --learning-rate."
+            f"Nearly all validation captions are the same: {text!r}. That is usual early on. If it lasts while "
+            "the loss is still falling, the model has learnt too little: raise --learning-rate or --epochs, or "
+            "give more data. Lower --learning-rate only if the loss has stopped falling."
         )
     if attends and movement < STILL:
         warn(
             "Attention has stopped moving between words. That is usual early on; if it lasts, "
-            "lower --learning-rate or, for hard attention, raise --entropy-weight."
+            "train for more --epochs or, for hard attention, raise --entropy-weight."
         )
 
 
-def publish(run: Run, history: History, samples: Sequence[Maps]) -> None:
+def publish(run: Run, history: History, samples: Sequence[Maps], steps: History | None = None) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
     from caption.render.curves import save_curves
     from caption.render.overlay import overlay_image
 
     epoch = history[-1]
-    run.write(run.curves, lambda path: save_curves(history, path))
+    run.write_lines(run.steps, steps or [])
+    run.write(run.curves, lambda path: save_curves(history, path, steps or ()))
     try:
         with SummaryWriter(str(run.events), purge_step=epoch["epoch"], filename_suffix=EVENTS) as writer:
             for name, value in epoch.items():

@@ -36,6 +36,17 @@ class Progress:
     seconds: float = 0.0  # of training and validation so far
     sums: dict[str, list[float]] = field(default_factory=dict)  # this epoch's measures: sum, count
     history: History = field(default_factory=list)
+    steps: dict[str, dict[str, list[float]]] = field(
+        default_factory=dict
+    )  # as `sums`, by a window's first step
+
+    def by_step(self) -> History:
+        """The means over each window of the likelihood phase's steps."""
+        return [{"step": int(step)} | means(sums) for step, sums in self.steps.items()]
+
+
+def means(sums: dict[str, list[float]]) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in sums.items() if count}
 
 
 def stored_training(last: Checkpoint) -> tuple[Progress, dict[str, Tensor]]:
@@ -60,7 +71,8 @@ class Run:
         self.best, self.last = self.folder / BEST, self.folder / "last.safetensors"
         self.settings, self.metrics = self.folder / "settings.json", self.folder / "metrics.jsonl"
         self.curves, self.events = self.folder / "curves.png", self.folder / "tensorboard"
-        self.files = (self.best, self.last, self.settings, self.metrics, self.curves)
+        self.steps = self.folder / "steps.jsonl"
+        self.files = (self.best, self.last, self.settings, self.metrics, self.steps, self.curves)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -96,7 +108,7 @@ class Run:
 
     def discard_earlier(self) -> None:
         """Delete the records of an earlier run that this one has not replaced."""
-        for path in (self.curves, *self.events.glob(f"events.out.tfevents.*{EVENTS}")):
+        for path in (self.curves, self.steps, *self.events.glob(f"events.out.tfevents.*{EVENTS}")):
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 path.unlink()
 
@@ -104,9 +116,10 @@ class Run:
         self.write(
             self.settings, lambda path: write_text(path, json.dumps(asdict(settings), indent=2) + "\n")
         )
-        self.write(
-            self.metrics, lambda path: write_text(path, "".join(json.dumps(one) + "\n" for one in history))
-        )
+        self.write_lines(self.metrics, history)
+
+    def write_lines(self, file: Path, records: History) -> None:
+        self.write(file, lambda path: write_text(path, "".join(json.dumps(one) + "\n" for one in records)))
 
     def write(self, path: Path, writer: Callable[[Path], None]) -> None:
         """Write one of the run's files. If a reader holds it, the new one waits beside it for its turn."""

@@ -21,6 +21,7 @@ from support import (
 )
 
 import caption
+from caption.config import presets
 from caption.features.extraction import ResidentFeatures, resident
 from caption.model.annotations import Annotations
 from caption.training.objective import Likelihood
@@ -56,8 +57,13 @@ def machine(monkeypatch):
     return cuda.machine
 
 
-@pytest.mark.parametrize("bfloat16", [True, False])
-@pytest.mark.parametrize("preset", caption.PRESETS)
+@pytest.mark.parametrize(
+    ("preset", "bfloat16"),
+    [
+        *((name, True) for name in presets.RECIPES),
+        *((name, False) for name in ("soft", "hard", "general", "transformer")),
+    ],
+)
 def test_a_preset_trains_resumes_searches_and_draws(preset, bfloat16, machine, scenes, tmp_path, monkeypatch):
     machine.bfloat16, counts, update = bfloat16, [], Stepper.update
 

@@ -23,3 +23,19 @@ def test_any_history_gives_a_picture(tmp_path, history):
         pixels = np.asarray(picture.convert("RGB"), int)
     assert (pixels < 128).any()  # the titles, or the words that say why there are none
     assert (np.abs(pixels - (0, 114, 178)).sum(-1) < 30).any() == any(history)  # a curve's own blue
+
+
+def test_by_step_the_reward_and_its_baseline_share_their_axes():
+    steps = [
+        {"step": 25 * n, "loss": 4 - n, "reward": n, "baseline": -n, "advantage_variance": 7}
+        for n in range(2)
+    ]
+    panels = {axes.get_title("left"): axes for axes in curves_figure(HISTORY, steps).axes}
+    assert list(panels) == [
+        "Training loss",
+        "Reward and baseline",
+        "Variance of the advantage",
+        "Validation CIDEr",
+    ]
+    lines = [line.get_xydata().tolist() for line in panels["Reward and baseline"].lines]
+    assert lines == [[[0, 0], [25, 1]], [[0, 0], [25, -1]]] and panels["Training loss"].get_xlabel() == "step"

@@ -29,10 +29,9 @@ def drawn_panel(sample, index):
     return picture.crop((left + 2, top + 2, right - 2, bottom - 2))
 
 
-@pytest.mark.parametrize("mode", ["expectation", "argmax"])
 @pytest.mark.parametrize("view", [(0, 0, 1, 1), (1 / 6, 0, 5 / 6, 1), (0.4, 0.1, 0.9, 0.7)])
-def test_light_falls_on_the_cell_within_the_view(view, mode):
-    sample = maps(["dog"], grid=(5, 7), cells=[(1, 5)], view=view, mode=mode)
+def test_light_falls_on_the_cell_within_the_view(view):
+    sample = maps(["dog"], grid=(5, 7), cells=[(1, 5)], view=view)
     expected = view[0] + 5.5 / 7 * (view[2] - view[0]), view[1] + 1.5 / 5 * (view[3] - view[1])
     blank = dataclasses.replace(sample, attention=0 * sample.attention, mode="expectation")
     panel = np.asarray(drawn_panel(sample, 1), int) - np.asarray(
@@ -41,9 +40,17 @@ def test_light_falls_on_the_cell_within_the_view(view, mode):
     assert centre_of_light(panel) == pytest.approx(expected, abs=0.012)
 
 
-def test_hard_attention_shows_the_cell_read_and_not_the_likeliest():
-    sample = maps(["dog"], cells=[(0, 0)], used=maps(["dog"], cells=[(3, 2)]).used, mode="sample")
-    assert centre_of_light(drawn_panel(sample, 1)) == pytest.approx((2.5 / 4, 3.5 / 4), abs=0.012)
+@pytest.mark.parametrize("view", [(0, 0, 1, 1), (0.2, 0, 1, 0.8)])
+def test_hard_attention_leaves_the_cell_that_was_read_in_its_own_colours(view):
+    green = Image.new("RGB", (200, 200), (10, 200, 30))
+    sample = maps(
+        ["dog"], green, cells=[(0, 0)], used=maps(["dog"], cells=[(3, 2)]).used, mode="sample", view=view
+    )
+    (frame,) = frames.frames(sample, green)
+    rows, columns = np.nonzero((np.asarray(frame) == (10, 200, 30)).all(-1))
+    side = 200 * view[3] / 4
+    assert len(rows) == (side - 2) ** 2  # all but its outline
+    assert (rows.mean(), columns.mean()) == pytest.approx((3.5 * side, 200 * view[0] + 2.5 * side), abs=1)
 
 
 def test_a_glimpse_draws_its_boxes_and_the_path_so_far():
@@ -76,7 +83,10 @@ def test_attention_shows_on_black_and_white_and_a_diffuse_map_is_never_the_stron
 
 def test_the_posterior_is_drawn_and_named_unless_the_prior_is_asked_for():
     sample = maps(["dog"], cells=[(0, 0)], posterior=maps(["dog"], cells=[(3, 3)]).attention, model="mine")
-    for look, name, centre in ((Look(), "posterior", 7 / 8), (Look(show="prior"), "prior", 1 / 8)):
+    for look, name, centre in (
+        (Look(), "where each word came from", 7 / 8),
+        (Look(show="prior"), "soft attention", 1 / 8),
+    ):
         assert centre_of_light(change(sample, look)[..., None]) == pytest.approx((centre, centre), abs=0.04)
         assert texts(overlay_figure(sample, look))[1].startswith(f"mine: {name}")
 
@@ -146,10 +156,7 @@ def test_mistakes_are_named(tmp_path):
 
 
 def test_it_says_the_mode_and_when_cut_off():
-    assert (
-        "hard attention decoded by sample; cut off"
-        in texts(overlay_figure(maps(mode="sample", cut_off=True)))[1]
-    )
+    assert "hard attention, by sample; cut off" in texts(overlay_figure(maps(mode="sample", cut_off=True)))[1]
     assert "cut off" not in texts(overlay_figure(maps()))[1]
 
 

@@ -130,7 +130,7 @@ def test_an_unreachable_hub(scenes, tmp_path):
 
 def test_help_and_score_import_no_torch():
     code = "import sys, caption.cli.main as m, caption.tasks.score; "
-    code += "m.main(['train', '-h']); print('torch' in sys.modules)"
+    code += "m.main(['train', '--help-all']); print('torch' in sys.modules)"
     text = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout
     assert text.endswith("False\n")
     assert all(

@@ -19,6 +19,8 @@ import caption
 from caption import CaptionError, CaptionWarning
 from caption.analysis.groups import _common_name
 from caption.config.plan import plan, share_of
+from caption.render.frames import frames, photograph
+from caption.text.things import named_things
 
 SETTINGS = TINY | {"epochs": 1, "limit": 4}
 
@@ -202,3 +204,74 @@ def test_results_for_cocos_test_server(run, runs, scenes, tmp_path):
         list(caption.describe(scenes / "images/test-00000.png", runs["soft"], output=results))
     (tmp_path / "test2017/000000000007.jpg").unlink()
     assert "1 of the 2 images" in run("describe", listing, "--model", runs["soft"], code=1).err
+
+
+def test_a_figure_of_all_words_has_a_panel_for_each_and_wraps(runs, scenes):
+    photo, text = scenes / "images/test-00000.png", "a red circle and a blue square and a red square"
+    (axes,) = caption.figure(photo, list(runs.values()), words=["all"], attend=text).axes
+    written, panels = [one.get_text() for one in axes.texts], [one.get_extent() for one in axes.images[:-1]]
+    assert [word for word in written if word in text.split()] == 2 * text.split()
+    assert {"soft attention", "hard attention, by argmax"} <= set(written)
+    assert len(set(map(tuple, panels))) == 24 and max(one[1] for one in panels) == pytest.approx(3.25)
+    assert len({one[2] for one in panels}) == 4
+    lit = frames(
+        described := caption.load(runs["soft"]).attend(photo, text),
+        photograph(described, axes.images[1].get_array().shape[1]),
+    )
+    np.testing.assert_array_equal(axes.images[10].get_array(), np.asarray(lit[9]))  # the second "red"
+
+
+@pytest.mark.parametrize(
+    ("text", "things"),
+    [
+        ("two men are sitting in front of a building", "men building"),
+        ("a black and white dog runs through the tall grass", "dog grass"),
+        ("a group of people standing next to a red double decker bus", "people bus"),
+        ("two dogs play with a tennis ball", "dogs ball"),
+        ("a close up of a cat on top of a table", "cat table"),
+    ],
+)
+def test_the_things_that_a_caption_names(text, things):
+    assert named_things(text.split()) == things.split()
+
+
+def test_the_authors_search_has_rows_of_its_own_and_bleu_without_the_penalty(runs, scenes, tmp_path):
+    options = {"columns": ["bleu1", "bleu1_no_bp"], "deletion": False, "authors_search": True}
+    report = caption.compare(list(runs.values()), scenes, tmp_path / "a.html", **options)
+    names = ["soft", "hard", "soft, authors' search", "hard, authors' search"]
+    assert [group.name for group in report.groups] == names and "beam 5 with no length" in report.conditions
+    assert [(pair.a, pair.b) for pair in report.differences] == [tuple(names[:2]), tuple(names[2:])]
+    search = {"beam": 5, "length_penalty": 0.0, "mode": "expectation"}
+    scores = caption.evaluate(runs["hard"], scenes, meteor=False, deletion=False, **search).scores
+    row = f"| {names[3]} | {scores['bleu1']:.1f} | {scores['bleu1_no_bp']:.1f} |"
+    assert row in (tmp_path / "a.md").read_text() and scores["bleu1"] < scores["bleu1_no_bp"]
+
+
+def test_a_collapsed_model_is_named(run, scenes, tmp_path):
+    folder = caption.train(
+        scenes, tmp_path / "stuck", **SETTINGS | {"learning_rate": 0, "max_length": 1}
+    ).folder
+    options = ("--data", scenes, "--split", "train", "--no-deletion", "--out", tmp_path / "a.html")
+    for models in ([folder], [folder, folder]):
+        assert (
+            "stuck has collapsed: it gives nearly every image the caption 'a'"
+            in run("compare", *models, *options).out
+        )
+        assert "stuck has collapsed" in (tmp_path / "a.html").read_text()
+
+
+def test_steps_add_up_to_the_epochs_and_survive_a_resume(scenes, tmp_path):
+    settings = TINY | {"batch_size": 1, "monitor": True, "schedule": "constant", "warmup": 0, "anneal": False}
+    settings["expectation"] = 0.5
+    whole = caption.train(scenes, tmp_path / "whole", preset="hard", **settings)
+    parts = caption.train(scenes, tmp_path / "parts", preset="hard", **settings | {"epochs": 1})
+    (first,) = map(json.loads, parts.steps.read_text().splitlines())
+    assert (
+        first["loss"] == pytest.approx(parts.history()[0]["loss"]) and {"reward", "baseline"} <= first.keys()
+    )
+    caption.train(scenes, parts.folder, resume=True, epochs=2)
+    steps = [json.loads(line) for line in parts.steps.read_text().splitlines()]
+    assert [one["step"] for one in steps] == [0, 25]
+    assert [one["loss"] for one in steps] == pytest.approx(
+        [json.loads(line)["loss"] for line in whole.steps.read_text().splitlines()]
+    )

@@ -116,6 +116,14 @@
     const line = SIDE / 140;
     const levels = light(entry, word, view, { width, height });
     context.putImageData(colourIn(context.getImageData(...whole), levels, line), 0, 0);
+    if (entry.boxes && !entry.path) { // the chosen location is shown as it is
+      context.save();
+      context.beginPath();
+      context.rect(...place(entry.boxes[word][0], view));
+      context.clip();
+      context.drawImage(photo, ...whole);
+      context.restore();
+    }
 
     context.strokeStyle = "#aaa";
     context.lineWidth = 1;
