@@ -29,5 +29,5 @@ def write_document(path: Path, template: str, look: Look = USUAL, **values: obje
     )
     style = paints.paint(look.style)
     paint = vars(style) | {"inks": style.inks.ravel().tolist(), "faint": paints.FAINT, "full": frames.FULL}
-    paint |= {"mark": paints.MARK, "path": paints.PATH}
+    paint |= {"dimmed": frames.DIMMED, "mark": paints.MARK, "path": paints.PATH}
     write_pieces(path, environment.get_template(template).generate(paint=paint, colour=colour, **values))

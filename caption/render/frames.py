@@ -13,6 +13,7 @@ from caption.render.paints import FAINT, MARK, PATH, paint
 
 NOWHERE = (-4.0, -4.0, -3.0, -3.0)  # the box of a word that chose the sentinel: outside the picture
 FRAMED = 3  # regions at most that are outlined for a word
+DIMMED = 0.7
 FULL = 12  # a weight this many times the uniform one gets all the light
 
 
@@ -128,7 +129,8 @@ def frames(maps: Maps, photo: Image.Image, look: Look = USUAL) -> list[Image.Ima
         if boxes is not None:
             if maps.boxes is not None:
                 _draw_path(draw, [_pixels(box, view) for box in boxes[: word + 1, 0]], line)
-            else:  # the chosen location is shown as it is
+            elif not paint(look.style).outline:  # the chosen location is shown as it is, and the rest dimmed
+                frame.paste(frame.point(lambda level: round(DIMMED * level)))
                 chosen = _pixels(boxes[word, 0], view)
                 frame.paste(photo.crop(chosen), chosen)
             for scale, box in enumerate(boxes[word]):

@@ -116,7 +116,9 @@
     const line = SIDE / 140;
     const levels = light(entry, word, view, { width, height });
     context.putImageData(colourIn(context.getImageData(...whole), levels, line), 0, 0);
-    if (entry.boxes && !entry.path) { // the chosen location is shown as it is
+    if (entry.boxes && !entry.path && !paint.outline) { // the chosen location is shown as it is, and the rest dimmed
+      context.fillStyle = `rgb(0 0 0 / ${1 - paint.dimmed})`;
+      context.fillRect(...whole);
       context.save();
       context.beginPath();
       context.rect(...place(entry.boxes[word][0], view));
