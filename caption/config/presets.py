@@ -23,7 +23,7 @@ PAPER: dict[str, Any] = {
     "min_count": 1,
     "batch_size": 13,  # with five captions an image, the nearest to 64 captions
     "optimiser": "rmsprop",
-    "learning_rate": 1e-4,
+    "learning_rate": 1e-3,
     "feature_rate": 1.0,
     "schedule": "constant",
     "warmup": 0.0,
