@@ -61,6 +61,13 @@ def enough_memory(sizes: str) -> Iterator[None]:
         raise CaptionError(f"Memory ran out{f' ({cause})' if cause else ''}. Lower {sizes}.") from error
 
 
+@contextlib.contextmanager
+def own_generators() -> Iterator[None]:
+    """Whatever is seeded or drawn within, the caller's generators are afterwards as they were."""
+    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        yield
+
+
 def uses_bfloat16(device: torch.device, precision: str) -> bool:
     """Only with native instructions: emulated bfloat16 is hundreds of times slower than float32."""
     if precision != "auto":

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 import torch
 
+from caption.base.progress import progress
 from caption.data.dataset import Example
 from caption.data.regions import Regions
 from caption.data.regions.masks import Mentions
@@ -16,11 +17,12 @@ from caption.inference.captioner import Captioner
 from caption.model.annotations import Annotations
 from caption.model.hypothesis import Hypothesis
 from caption.scoring.attention import Target
-from caption.scoring.grounding import KINDS, Grounding
+from caption.scoring.grounding import KINDS, Grounding, count_absent
 from caption.scoring.tallies import Tallies
 from caption.text.tokenisers import tokenise
 
 IMAGES_AT_ONCE = 32
+DELETIONS_AT_ONCE = 8
 DELETED = 0.1  # the share of an image's locations that the deletion test blanks
 DELETION_WORDS = 1000  # about the most that it tries, since each takes a pass of its own for every map
 
@@ -49,6 +51,7 @@ class Judging:
     features: Features
     mode: str
     seed: int = 0
+    _after: dict[tuple, float] = field(default_factory=dict)  # log-probabilities after a deletion
 
     def grounding(self, regions: Regions, texts: Sequence[str] = (), deletion: bool = True) -> Grounding:
         """`texts` are the model's own captions, in which objects that are not there are counted."""
@@ -63,22 +66,30 @@ class Judging:
             for scope in one.scopes:
                 tallies.add(one.image, falls, scope)
         for image, text in enumerate(texts):
-            if (objects := regions.objects(self.examples[image], text)) is not None:
-                tallies.add(image, {"chair_s": any(absent for _, absent in objects)})
-                for _, absent in objects:
-                    tallies.add(image, {"chair_i": absent})
+            count_absent(tallies, image, regions.objects(self.examples[image], text))
         categories = {
             name: {"words": own.count("peak"), **own.means()} for name, own in sorted(by_category.items())
         }
         return Grounding(tallies, categories)
 
-    def namings(self, mentions: Iterable[Mentions]) -> Iterator[Naming]:
-        """From each image's captions that name a region."""
-        model, named = self.model, ((index, found) for index, found in enumerate(mentions) if found)
+    def namings(self, mentions: Iterable[Mentions], said: Sequence[Hypothesis] = ()) -> Iterator[Naming]:
+        """From each image's captions that name a region. Where those are the model's own, `said` has their maps."""
+        model, every = self.model, progress(mentions, "attention", "image", len(self.examples))
+        named = ((index, found) for index, found in enumerate(every) if found)
         while batch := list(islice(named, IMAGES_AT_ONCE)):
+            images = [index for index, _ in batch]
             captions = [[tokenise(text, "word") for text, _ in found] for _, found in batch]
-            annotations = self.features.annotations([index for index, _ in batch])
-            forced = iter(model.forced_decode(annotations, captions, self.mode, self.seed))
+            if said and all(
+                [model.vocabulary.decode(said[n].ids)] == own for n, own in zip(images, captions, strict=True)
+            ):
+                forced = (said[image] for image in images)
+            else:
+                forced = (
+                    one
+                    for one in model.forced_decode(
+                        self.features.annotations(images), captions, self.mode, self.seed
+                    )
+                )
             for (image, found), own in zip(batch, captions, strict=True):
                 targets: dict[int, Target] = {}  # the captions of an image share their masks
                 for (_, in_caption), words, one in zip(found, own, forced, strict=False):
@@ -92,27 +103,52 @@ class Judging:
                         )
 
     def deletions(self, namings: Sequence[Naming]) -> Iterator[dict[str, float]]:
-        """The fall in each word's log-probability when its heaviest locations are blanked, or random ones."""
-        chance = np.random.default_rng(abs(self.seed))
-        for start in range(0, len(namings), IMAGES_AT_ONCE):
-            batch = namings[start : start + IMAGES_AT_ONCE]
-            annotations = Annotations.of(self.features.annotations([one.image for one in batch]))
-            captions = [[one.caption[: one.position + 1]] for one in batch]
-            falls: list[dict[str, float]] = [{} for _ in batch]
-            for kind in ("random_", *batch[0].maps):
-                blanked = torch.zeros(annotations.values.shape[:2], dtype=torch.bool)
-                for row, one in enumerate(batch):
-                    weights = one.maps.get(kind, np.zeros_like(one.maps[""]))
-                    order = np.lexsort((chance.random(len(weights)), -weights))  # ties fall at random
-                    blanked[row, order[: max(1, round(DELETED * len(order)))]] = True
-                values = annotations.values.masked_fill(blanked.to(annotations.values.device)[..., None], 0)
-                again = self.model.forced_decode(
-                    replace(annotations, values=values), captions, self.mode, self.seed
+        """The fall in each word's log-probability when its heaviest locations are blanked, or random ones.
+
+        Most of a pass is spent on the image, so words that blank the same locations of one share their pass. The
+        random locations are drawn once for each image.
+        """
+        keys = [
+            {
+                f"{kind}deletion": (
+                    one.image,
+                    self._blanked(one, kind),
+                    tuple(one.caption[: one.position + 1]),
                 )
-                for fall, one, after in zip(falls, batch, again, strict=True):
-                    assert after.word_log_probs is not None
-                    fall[f"{kind}deletion"] = one.log_prob - float(after.word_log_probs[-1])
-            yield from falls
+                for kind in ("random_", *one.maps)
+            }
+            for one in namings
+        ]
+        passes: dict[tuple, dict[tuple, None]] = defaultdict(dict)
+        for image, cells, words in (key for own in keys for key in own.values() if key not in self._after):
+            passes[image, cells][words] = None
+        # Those with as many captions go together, since a batch gives each image as many rows.
+        order = sorted(passes, key=lambda key: len(passes[key]))
+        for start in progress(range(0, len(order), DELETIONS_AT_ONCE), "deletion", "batch"):
+            batch = order[start : start + DELETIONS_AT_ONCE]
+            annotations = Annotations.of(self.features.annotations([image for image, _ in batch]))
+            blanked = torch.zeros(annotations.values.shape[:2], dtype=torch.bool)
+            for row, (_, cells) in enumerate(batch):
+                blanked[row, list(cells)] = True
+            values = annotations.values.masked_fill(blanked.to(annotations.values.device)[..., None], 0)
+            captions = [list(passes[key]) for key in batch]
+            again = self.model.forced_decode(
+                replace(annotations, values=values), captions, self.mode, self.seed, False
+            )
+            for key, after in zip(
+                [(*own, words) for own in batch for words in passes[own]], again, strict=True
+            ):
+                assert after.word_log_probs is not None
+                self._after[key] = float(after.word_log_probs[-1])
+        for one, own in zip(namings, keys, strict=True):
+            yield {name: one.log_prob - self._after[key] for name, key in own.items()}
+
+    def _blanked(self, naming: Naming, kind: str) -> tuple[int, ...]:
+        weights = naming.maps.get(kind, np.zeros_like(naming.maps[""]))
+        ties = np.random.default_rng([abs(self.seed), naming.image]).random(
+            len(weights)
+        )  # they fall at random
+        return tuple(sorted(np.lexsort((ties, -weights))[: max(1, round(DELETED * len(weights)))].tolist()))
 
 
 def _judged(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caption.analysis.correctness import IMAGES_AT_ONCE, Judging, Naming
+from caption.analysis.correctness import Judging, Naming
 from caption.base.atomic import write_text
 from caption.base.maps import SENTINEL
 from caption.data.regions import Regions
@@ -72,7 +72,7 @@ def gather_details(
             regions.mentions(replace(one, captions=(text,)))
             for one, text in zip(examples, texts, strict=True)
         )
-        for naming, judged in _judged(judging, mine, deletion):
+        for naming, judged in _judged(judging, mine, deletion, found):
             words[naming.image, naming.position] |= judged
     columns = dict.fromkeys(
         [*rows[0], "category", *(name for name in _JUDGED if any(name in row for row in rows))]
@@ -89,28 +89,21 @@ def _word(
 
 
 def _own_words(judging: Judging, found: Sequence[Hypothesis]) -> Iterator[tuple[int, Row]]:
-    model = judging.model
-    for start in range(0, len(found), IMAGES_AT_ONCE):
-        images = range(start, min(start + IMAGES_AT_ONCE, len(found)))
-        captions = [[model.vocabulary.decode(found[image].ids)] for image in images]
-        forced = model.forced_decode(
-            judging.features.annotations(images), captions, judging.mode, judging.seed
-        )
-        for image, (words,), one in zip(images, captions, forced, strict=True):
-            assert one.word_log_probs is not None
-            for position, log_prob in enumerate(one.word_log_probs):
-                row = _word(
-                    judging.examples[image].name, "model", words, position, log_prob, one.weights[position]
-                )
-                yield (
-                    image,
-                    row
-                    | ({SENTINEL: float(one.extras[SENTINEL][position])} if SENTINEL in one.extras else {}),
-                )
+    for image, one in enumerate(found):
+        words, name = judging.model.vocabulary.decode(one.ids), judging.examples[image].name
+        assert one.word_log_probs is not None
+        for position, log_prob in enumerate(one.word_log_probs):
+            row = _word(name, "model", words, position, log_prob, one.weights[position])
+            yield (
+                image,
+                row | ({SENTINEL: float(one.extras[SENTINEL][position])} if SENTINEL in one.extras else {}),
+            )
 
 
-def _judged(judging: Judging, mentions: Any, deletion: bool) -> Iterator[tuple[Naming, Row]]:
-    namings = list(judging.namings(mentions))
+def _judged(
+    judging: Judging, mentions: Any, deletion: bool, said: Sequence[Hypothesis] = ()
+) -> Iterator[tuple[Naming, Row]]:
+    namings = list(judging.namings(mentions, said))
     falls = judging.deletions(namings) if deletion else [{}] * len(namings)
     for naming, fall in zip(namings, falls, strict=True):
         measures = naming.measures | fall

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import glob
+import hashlib
 import os
 import time
 from collections.abc import Iterator
@@ -11,6 +12,10 @@ from pathlib import Path
 from caption.errors import CaptionError
 
 PAUSES = (0.05, 0.2, 0.75, 2.0)  # seconds
+RECORD = ".caption-outputs"  # in a folder, a line for each output that was written there
+RECORDING: set[str] = (
+    set()
+)  # the real paths that the guard has cleared, which are recorded as they are written
 
 
 class Held(CaptionError):
@@ -30,12 +35,28 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         if durable:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
+        if os.path.realpath(path) in RECORDING:  # first, so that a kill leaves no output unrecorded
+            with path.with_name(RECORD).open("a", encoding="ascii") as record:
+                record.write(f"\n{record_of(path, temporary)}")
         _replace(temporary, path)
     except OSError as error:
         raise write_error(path, error) from error
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def record_of(path: Path, content: Path) -> str:
+    """A digest of a file's name and of what it holds."""
+    with content.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha256(os.fsencode(path.name) + b"/")).hexdigest()[
+            :32
+        ]
+
+
+def recorded(folder: Path) -> set[str]:
+    record = folder / RECORD
+    return set(record.read_text("ascii", "replace").split()) if os.path.isfile(record) else set()  # noqa: PTH113
 
 
 def _replace(temporary: Path, path: Path) -> None:

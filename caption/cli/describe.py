@@ -20,6 +20,7 @@ def add_flags(parser: flags.Options) -> None:
     flags.path(parser, "--model", "MODEL", flags.MODEL + "; default: general", action="append")
     flags.ensemble_option(parser)
     flags.features_option(parser)
+    flags.overwrite_option(parser)
     flags.map_options(parser)
     parser.add_argument("--attend", metavar="TEXT", help="show the attention for this caption of your own")
     parser.add_argument("--n-best", type=int, metavar="N", help="give this many captions of each image")

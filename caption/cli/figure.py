@@ -26,6 +26,7 @@ def add_flags(parser: flags.Options) -> None:
     flags.naming_options(parser)
     flags.look_options(parser)
     flags.features_option(parser)
+    flags.overwrite_option(parser)
     flags.map_options(parser)
     flags.device_options(parser, cache=False)
     flags.search_options(parser)

@@ -95,6 +95,10 @@ def map_options(parser: Options) -> None:
     settings(parser, "a Transformer's map", fields(parts.MapOptions), defaults=False)
 
 
+def overwrite_option(parser: Options, more: str = "") -> None:
+    switch(parser, "--overwrite", f"replace files of your own that have the outputs' names{more}")
+
+
 def ensemble_option(parser: Options) -> None:
     switch(parser, "--ensemble", "let several models that share a vocabulary caption together")
 
@@ -120,6 +124,7 @@ def split_options(parser: Options) -> None:
 def evaluation_options(parser: Options) -> None:
     split_options(parser)
     features_option(parser)
+    overwrite_option(parser)
     map_options(parser)
     parser.add_argument("--limit", type=int, metavar="N", help="take the first N images")
     parser.add_argument("--regions", choices=("box", "mask"), help="COCO's regions for attention correctness")

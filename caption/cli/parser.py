@@ -10,6 +10,7 @@ import shtab
 from caption import __version__
 from caption.cli import compare, data, demo, describe, evaluate, figure, score, study, train
 from caption.cli.flags import PRESET_LINES, path
+from caption.errors import warn
 
 # Each module has a docstring, a USAGE, `add_flags` and `run`. One that trains also has a BRIEF and an EXAMPLE.
 MODULES: dict[str, Any] = {
@@ -26,11 +27,28 @@ MODULES: dict[str, Any] = {
 COMMANDS: dict[str, Callable[[dict[str, Any]], None]] = {name: one.run for name, one in MODULES.items()}
 
 
+class _Once(argparse.Action):
+    """A flag that is given again adds to a list. A second path is refused, and any other value replaces the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        before = getattr(namespace, self.dest, values)
+        if before is not values and isinstance(values, list):
+            values = before + values
+        elif before != values and hasattr(self, "complete"):
+            parser.error(
+                f"{option_string} is given twice, as {before} and {values}, and this command takes one."
+            )
+        elif before != values:
+            warn(f"{option_string} is given twice, so {values} takes the place of {before}.")
+        setattr(namespace, self.dest, values)
+
+
 class Parser(argparse.ArgumentParser):
     """Short errors. An option that is not given is absent, so that the library's default holds."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+        self.register("action", None, _Once)
         self.brief: set[str] = set()  # if there are any, the only options that --help shows
 
     def format_help(self) -> str:

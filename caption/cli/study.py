@@ -29,6 +29,7 @@ def add_flags(parser: flags.Options) -> None:
     flags.path(parser, "--config", "FILE", "settings in JSON or TOML for all runs")
     flags.path(parser, "--init", "MODEL", "start every run from this model")
     parser.add_argument("--labels", nargs="+", metavar="NAME", help="what to call each recipe")
+    flags.overwrite_option(parser, ", and runs of other settings or data")
     flags.table_options(parser)
     flags.look_options(parser)
     flags.device_options(parser)

@@ -46,6 +46,8 @@ PATCHES["model.loss"] = lambda module: _fields(module.LossOutputs, seen="attenti
 PATCHES["model.hypothesis"] = lambda module: _fields(module.Trail, seen="attention")
 PATCHES["inference.prediction"] = lambda module: _fields(module.Prediction, taught="outputs")
 PATCHES["config.presets"] = lambda module: module.PRESETS.update({"hard-matched": module.PRESETS["hard"]})
+_RECIPE = attrgetter("version", "data_digest", "init_digest", "encoder_digest")
+PATCHES["inference.origin"] = lambda module: setattr(module.Origin, "recipe", lambda self: _RECIPE(self))
 PATCHES["render.grounding"] = lambda module: setattr(module, "Table", module.MeasureTable)
 PATCHES["config.registry"] = lambda module: vars(module).update(Table=module.Registry, Kind=TypeVar("Kind"))
 

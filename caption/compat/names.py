@@ -84,12 +84,15 @@ KEPT = {
     ),
     **dict.fromkeys(("fast.deferred", "training.starting"), "compat.functions"),
     **dict.fromkeys(("render.animation", "render.frames", "render.overlay"), "compat.functions"),
+    "base.outputs": "compat.outputs",
     "cli.parser": "compat.commands cli.flags",
     "config": "config.settings config.options",
     "config.presets": "config.request",
     "model.decoders": "model.decoders.base model.decoders.bahdanau model.decoders.luong config.registry released",
+    "features.precomputed.files": "features.precomputed.tsv",
     "model.search": "fast.tuned",
     "training.monitor": "scoring.diversity",
+    "tasks.compare": "training.identity",
     "tasks.train": "training.phases",
 }
 RENAMED = {

@@ -1,9 +1,10 @@
 """The runs of a study: presets x varied settings x seeds."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from numbers import Number
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -46,6 +47,8 @@ def plan(
         raise CaptionError(
             f"{flag(clash[0])} is set twice. Seeds go in --seeds, and what is varied has no flag beside it."
         )
+    if not isinstance(seeds, Collection):
+        raise CaptionError(f"seeds is a list of seeds, such as [0, 1, 2], and not {seeds!r}.")
     if not presets or not seeds or len(set(seeds)) < len(seeds):
         raise CaptionError("A study needs at least one preset, and seeds that all differ.")
     recipes: dict[str, tuple[str, dict[str, Any]]] = {}
@@ -84,7 +87,7 @@ def share_of(runs: list[Planned], share: str | None) -> list[Planned]:
 
 def _varied(vary: Vary) -> dict[str, list[Any]]:
     if isinstance(vary, Mapping):
-        return {name: list(values) for name, values in vary.items()}
+        return {name: [own] if isinstance(own, str | Number) else list(own) for name, own in vary.items()}
     defaults = vars(Settings()).copy()
     for part in added_parts().values():
         defaults |= vars(part.Options())

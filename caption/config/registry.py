@@ -24,6 +24,7 @@ class Part:
     Options: ClassVar[type[Group]] = Group  # its settings; a class that declares none is handed them all
     parts: ClassVar[tuple[str, ...]] = ()  # the kinds of part that it builds
     ignores: ClassVar[tuple[str, ...]] = ()  # settings that have no effect under it, whoever else uses them
+    needs_grid: ClassVar[bool] = False  # whether it moves over the cells, and so cannot read regions
     timeless: ClassVar[bool] = False  # a readout or window that ignores the time, and all but a state's rows
 
     @classmethod

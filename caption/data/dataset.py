@@ -32,6 +32,11 @@ class Dataset:
     given: Path | None = field(default=None, compare=False)  # the folder or file that was asked for
 
     @property
+    def examples(self) -> list[Example]:
+        """Of all the splits."""
+        return [example for own in self.splits.values() for example in own]
+
+    @property
     def title(self) -> str:
         """As its user would call it. A folder's first caption file may be that of another split."""
         return (self.given or self.source).resolve().name
@@ -56,7 +61,7 @@ class Dataset:
 
     def hashed(self) -> "Dataset":
         """Divided by hash, as format 1's runs had data that states its splits only by a name."""
-        every = sorted((one for own in self.splits.values() for one in own), key=lambda one: one.name)
+        every = sorted(self.examples, key=lambda one: one.name)
         divided = {split: tuple(one for one in every if by_hash(one.name) == split) for split in SPLITS}
         return replace(self, splits=divided, split_by="hash")
 

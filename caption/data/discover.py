@@ -33,10 +33,31 @@ def candidates(files: list[str]) -> list[str]:
         for file in files
         if file.count("/") <= _DEPTH
         and re.search(f"{_TEXT}$", file, re.IGNORECASE)
-        and names.fold(file).removesuffix(".txt") not in stems
-        and names.fold(file).removesuffix(".txt").rpartition(".")[0] not in stems
+        and not _beside(file, stems)
         and not _NOT_CAPTIONS.fullmatch(names.base(file).lower())
     ]
+
+
+def _beside(file: str, stems: set[str]) -> bool:
+    """Whether it bears an image's name, and so is likely to speak of that image alone. A split's file is not."""
+    if splits.in_path(names.base(file)) and not re.search(r"[_ -]\d+\.|\d{5}", names.base(file)):
+        return False
+    bare = names.fold(file).removesuffix(".txt")
+    return bare in stems or bare.rpartition(".")[0] in stems
+
+
+def missing_shards(files: list[str]) -> list[str]:
+    """The parts that names such as train-00000-of-00003.parquet promise, and that are not among these."""
+    series: dict[tuple[str, str, int], set[int]] = {}
+    for file in files:
+        if match := re.search(r"(.*-)(\d+)-of-(\d{1,6})\b", file):
+            series.setdefault((match[1], match[3], len(match[2])), set()).add(int(match[2]))
+    missing = []
+    for (start, total, digits), present in series.items():
+        first = int(int(total) in present)  # some count from one
+        absent = sorted(set(range(first, first + int(total))) - present)
+        missing += [f"{start}{number:0{digits}}-of-{total}" for number in absent]
+    return missing
 
 
 def by_usual_name(folder: Path, files: list[str]) -> tuple[list[str], list[str]]:
@@ -101,11 +122,11 @@ def _same_series(file: str, other: str) -> bool:
 
 
 def _one_data_set(folder: Path, files: list[str]) -> list[str]:
-    """Several files are one data set when each belongs to a different split."""
+    """Several files are one data set when each is named for a different split."""
     level = min((file.count("/") for file in files), default=0)
     files = [file for file in files if file.count("/") == level]
     wholes = {re.sub(_SHARD, "", file) for file in files}  # train-00000-of-00002.parquet is part of one
-    labels = {splits.in_path(file) for file in wholes}
+    labels = {splits.word_in_path(file) for file in wholes}  # train and restval are two files of one split
     if len(wholes) > 1 and (None in labels or len(labels) < len(wholes)):
         raise CaptionError(
             f"{folder} holds several caption files: {', '.join(files[:10])}. Give the path of one of them."

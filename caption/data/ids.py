@@ -14,13 +14,15 @@ _NUMBERED = re.compile(
 
 
 def expand_lists(
-    paths: Sequence[Path], images: str | Path | None
+    paths: Sequence[Path], images: str | Path | None, need_images: bool = True
 ) -> tuple[list[Path], dict[Path, int | str]]:
     """The paths, with each of COCO's JSON files replaced by its images; and the ids of those."""
     expanded: list[Path] = []
     ids: dict[Path, int | str] = {}
     for path in paths:
-        own = _listed(path, images) if path.suffix.lower() == ".json" and path.is_file() else None
+        own = (
+            _listed(path, images, need_images) if path.suffix.lower() == ".json" and path.is_file() else None
+        )
         expanded += [path] if own is None else list(own)
         ids |= own or {}
     if images is not None and not ids:
@@ -30,7 +32,7 @@ def expand_lists(
     return expanded, ids
 
 
-def _listed(path: Path, images: str | Path | None) -> dict[Path, int | str]:
+def _listed(path: Path, images: str | Path | None, need_images: bool) -> dict[Path, int | str]:
     document = read_json(path)
     records = document["images"] if is_coco(document) else []
     if not records or not all(isinstance(one, dict) and {"id", "file_name"} <= one.keys() for one in records):
@@ -40,7 +42,7 @@ def _listed(path: Path, images: str | Path | None) -> dict[Path, int | str]:
     homes = [Path(images)] if images else [path.parent, path.absolute().parent.parent]
     folders = [home / below for home in homes for below in (split, f"images/{split}", "images", "")]
     folder = max(folders, key=lambda one: sum((one / name).is_file() for name in names[:100]))
-    if missing := [name for name in names if not (folder / name).is_file()]:
+    if need_images and (missing := [name for name in names if not (folder / name).is_file()]):
         raise CaptionError(
             f"{len(missing):,} of the {len(names):,} images of {path} are not in {folder}, such as {missing[0]}. "
             "Give their folder as --images."

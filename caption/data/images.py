@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from caption.base.limits import MAX_PIXELS
+from caption.base.progress import progress
 from caption.data import folders, names
 from caption.errors import CaptionError
 
@@ -157,7 +158,7 @@ def bad_images(paths: Iterable[str | Path]) -> dict[Path, str]:
     files = [Path(path) for path in paths]
     bad = {}
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for start in range(0, len(files), 256):  # in portions, so that Ctrl-C has little to wait for
+        for start in progress(range(0, len(files), 256), "checking", "batch"):  # so that Ctrl-C waits little
             portion = files[start : start + 256]
             faults = zip(portion, pool.map(_fault, portion), strict=True)
             bad.update({path: fault for path, fault in faults if fault})

@@ -10,6 +10,8 @@ from caption.config.keywords import Reading
 from caption.data.dataset import Dataset, Example
 from caption.data.images import bad_images
 from caption.data.read import read_dataset
+from caption.data.regions import region_files
+from caption.data.splits import list_split
 from caption.errors import CaptionError, warn
 
 Data = str | Path | Dataset
@@ -77,5 +79,8 @@ def take_reading(options: Any) -> Reading:
 
 
 def dataset_files(dataset: Dataset) -> Iterator[Path]:
-    yield dataset.source
-    yield from (example.path for examples in dataset.splits.values() for example in examples)
+    """With its folder, if it was given as one, and the lists of splits and the regions that lie beside its captions."""
+    yield from filter(None, (dataset.source, dataset.given))
+    yield from (example.path for example in dataset.examples)
+    yield from region_files(dataset)
+    yield from (file for file in dataset.source.parent.glob("*.*") if list_split(file.name))

@@ -19,6 +19,11 @@ from caption.errors import CaptionError
 
 # A caption file in a folder of such a name has its images in a folder beside that one.
 _TEXT_FOLDER = re.compile(r"annotations?|captions?|labels?|(?:.*[_-])?text", re.IGNORECASE)
+_ARROW_NOTES = (
+    "dataset_dict.json",
+    "dataset_info.json",
+    "state.json",
+)  # what `save_to_disk` puts beside its tables
 
 
 def read_dataset(
@@ -47,6 +52,8 @@ def read_dataset(
         listing, home = _read_folder(path, images, wanted, encoding, need_images), path
     else:
         listing, home = read_file(path, wanted, encoding, need_images), path.parent
+        if discover.missing_shards([path.name]):
+            listing.problems.append(f"{path} is one shard of several. Give its folder to read them all.")
     roots = [images] if images else [home]
     if not images and _TEXT_FOLDER.fullmatch(home.absolute().name):
         roots.append(home.absolute().parent)
@@ -91,6 +98,10 @@ def _read_folder(
 ) -> Listing:
     files = list(folders.walk(folder, 3))
     candidates = discover.candidates(files)
+    if arrow := [file for file in files if file.endswith(".arrow")]:
+        candidates = [file for file in candidates if names.base(file) not in _ARROW_NOTES]
+        if not candidates:
+            read_file(folder / arrow[0], wanted, encoding)  # which names the format
     chosen, outranked = discover.by_usual_name(folder, candidates)
     refused: dict[str, str] = {}
     if not chosen:
@@ -115,6 +126,8 @@ def _read_folder(
         listing.problems.append(
             f"{folder / file} is not read{refused.get(file, '; give its path to read it instead.')}"
         )
+    if absent := discover.missing_shards(chosen):
+        listing.problems.insert(0, f"{folder} lacks {len(absent):,} of its shards: {', '.join(absent[:10])}.")
     return listing
 
 

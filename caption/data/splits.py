@@ -31,8 +31,13 @@ def are_labels(values: Iterable[object]) -> bool:
 
 def in_path(path: str) -> str | None:
     """The split that a path such as `test/metadata.csv` or `captions_val2017.json` mentions."""
-    mentioned = (named(word) for word in reversed(re.findall("[A-Za-z]+", path)))
-    return next(filter(None, mentioned), None)
+    return named(word_in_path(path) or "")
+
+
+def word_in_path(path: str) -> str | None:
+    """The last word of a path that names a split. Capitals divide words too, as in `valCaptions.csv`."""
+    words = re.findall("[A-Za-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", path))
+    return next((word.lower() for word in reversed(words) if named(word)), None)
 
 
 def by_hash(name: str) -> str:

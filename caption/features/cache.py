@@ -11,12 +11,13 @@ import shutil
 import sqlite3
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
+from caption.base.progress import progress
 from caption.errors import CaptionError
 
 RECORD = struct.Struct("<16sI")
@@ -24,27 +25,40 @@ RECORD = struct.Struct("<16sI")
 
 def digests(paths: Sequence[Path], root: Path) -> list[bytes]:
     """The digest of each file's content. A file is read again only when its size, times or inode change."""
-    memo = root / "digests.sqlite"
-    stamps = []
-    for path in paths:
-        with _reading(path):
-            info = path.stat()
-        stamp = (path.name, info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
-        stamps.append(hashlib.sha256(ascii(stamp).encode()).digest()[:16])
+
+    def digest(number: int) -> bytes:
+        with _reading(paths[number]), paths[number].open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()[:16]
+
+    return remembered([stamp(path) for path in paths], digest, root)
+
+
+def stamp(path: Path) -> bytes:
+    """It changes whenever the file does."""
+    with _reading(path):
+        info = path.stat()
+    facts = (path.name, info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+    return hashlib.sha256(ascii(facts).encode()).digest()[:16]
+
+
+def remembered(stamps: Sequence[bytes], work: Callable[[int], bytes], root: Path) -> list[bytes]:
+    """The result of `work` on each stamp's number, from an earlier call if there was one. An empty one is not kept."""
+    memo, new = root / "digests.sqlite", {}
     known: dict[bytes, bytes] = {}
+    with contextlib.suppress(OSError):
+        root.mkdir(parents=True, exist_ok=True)
     with _memo(memo) as database:
-        for stamp_digest in stamps:
-            known.update(database.execute("SELECT * FROM files WHERE stamp = ?", (stamp_digest,)))
-    new = {}
-    for path, stamp_digest in zip(paths, stamps, strict=True):
-        if stamp_digest not in known:
-            with _reading(path), path.open("rb") as file:
-                new[stamp_digest] = hashlib.file_digest(file, "sha256").digest()[:16]
-    if new:
+        for one in stamps:
+            known.update(database.execute("SELECT * FROM files WHERE stamp = ?", (one,)))
+    for number in progress(
+        [number for number, one in enumerate(stamps) if one not in known], "checking", "file"
+    ):
+        new[stamps[number]] = work(number)
+    if kept := [pair for pair in new.items() if pair[1]]:
         with _memo(memo) as database:
-            database.executemany("INSERT OR REPLACE INTO files VALUES (?, ?)", new.items())
-    known.update(new)
-    return [known[stamp_digest] for stamp_digest in stamps]
+            database.executemany("INSERT OR REPLACE INTO files VALUES (?, ?)", kept)
+    known |= new
+    return [known[one] for one in stamps]
 
 
 @contextlib.contextmanager

@@ -68,6 +68,10 @@ class Encoder(nn.Module):
             return 0, 0, int(name.removeprefix(PRECOMPUTED))
         try:
             found = self.backbone(torch.zeros(1, 3, size, size))
+        except TypeError as error:
+            raise CaptionError(
+                f"{name} is a kind of model that is not supported: it needs more than pixels."
+            ) from error
         except (RuntimeError, AssertionError, ValueError) as error:
             raise CaptionError(f"{name} cannot take --image-size {size}: {error}") from error
         if not isinstance(found, Tensor) or found.dim() != 4:
@@ -126,6 +130,10 @@ class Encoder(nn.Module):
         """Of the weights alone, whatever names and order a library's version gives them."""
         parts = sorted(hashlib.sha256(_bytes(weight)).digest() for weight in self.parameters())
         return hashlib.sha256(b"".join(parts)).hexdigest()[:24]
+
+    def changed(self, digest: str) -> bool:
+        """Whether its weights are no longer those of a digest. Without one, whether any may have learnt."""
+        return digest != self.digest() if digest else any(one.requires_grad for one in self.parameters())
 
     def fingerprint(self) -> str:
         """A digest of all that decides the features: weights, transform and settings."""

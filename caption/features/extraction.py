@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
-from tqdm import tqdm
 
 from caption.base import ranks
 from caption.base.cache import cache_root
 from caption.base.prefetch import prefetch
+from caption.base.progress import progress
 from caption.errors import warn
 from caption.features.cache import FeatureCache, digests
 from caption.features.encoder import Encoder
@@ -97,8 +97,7 @@ class CachedFeatures:
             first.release()
 
     def _extract_in_order(self, batches: list[list[int]]) -> None:
-        quiet = not batches or ranks.rank() > 0 or not log.isEnabledFor(logging.INFO)
-        with tqdm(total=sum(map(len, batches)), desc="features", unit="image", disable=quiet or None) as bar:
+        with progress(None, "features", "image", sum(map(len, batches))) as bar:
             for batch, pixels in zip(
                 batches, prefetch(self.live.inputs, batches, THREADS, THREADS), strict=True
             ):

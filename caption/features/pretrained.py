@@ -203,6 +203,10 @@ def _near_models(name: str) -> list[str]:
 
 def _unreachable(name: str, error: Exception) -> CaptionError:
     cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
+    if Path(name).is_dir() or isinstance(error, ValueError | TypeError):
+        return CaptionError(
+            f"Cannot load {name} as an encoder ({cause}). It is damaged, or of a kind that is not supported."
+        )
     return CaptionError(
         f"Cannot fetch the encoder {name} from the model hub ({cause}). Check the name and the connection, "
         "or copy the folder HF_HOME from a machine that has it and set HF_HUB_OFFLINE=1."

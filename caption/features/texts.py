@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from caption.base.cache import cache_root
+from caption.base.progress import progress
 from caption.features.cache import FeatureCache
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def text_vectors(
         tower.to(device)
         log.info(f"Reading {len(missing):,} words with the text tower of {name}")
         starts = range(0, len(missing), AT_ONCE)
-        for start in tqdm(starts, desc="words", disable=not log.isEnabledFor(logging.INFO) or None):
+        for start in progress(starts, "words", "batch"):
             batch = missing[start : start + AT_ONCE]
             ids = tokeniser(batch, return_tensors="pt", **padding).input_ids
             store.add([keys[prompt] for prompt in batch], tower(ids.to(device)).pooler_output.cpu().numpy())

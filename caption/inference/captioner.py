@@ -110,6 +110,10 @@ class Captioner(nn.Module):
         chosen = own.updated(wider | given)
         if chosen.top_p < 1 and not chosen.temperature:
             chosen = replace(chosen, temperature=1.0)
+        if chosen.groups > 1 and not chosen.diversity:
+            warn(
+                "With --diversity 0, every one of the --groups runs the same search. Give a value such as 0.5."
+            )
         reasons = unmet(chosen)
         if chosen.mode not in ("auto", *modes):
             if len(modes) > 1 and "mode" in given:
@@ -163,11 +167,14 @@ class Captioner(nn.Module):
         captions: Sequence[Sequence[Sequence[str]]],
         mode: str,
         seed: int = 0,
+        posterior: bool = True,
     ) -> list[Hypothesis]:
         """The maps and log-probability of each image's given captions (lists of words), in the order given."""
         ids = [[[*self.vocabulary.encode(words), END] for words in own] for own in captions]
         with self._inference(seed):
-            return forced_decode(self.decoder, Annotations.of(annotations).to(self.device), ids, mode)
+            return forced_decode(
+                self.decoder, Annotations.of(annotations).to(self.device), ids, mode, posterior
+            )
 
     def mode_name(self, mode: str) -> str:
         return mode
@@ -198,7 +205,9 @@ class Captioner(nn.Module):
         if features is None:
             return self.annotate
         store = features if isinstance(features, Store) else Store(features)
-        return lambda batch: precomputed_for(self.encoder, store, [image for image, _, _ in batch])
+        return lambda batch: precomputed_for(
+            self.encoder, store, [image for image, _, _ in batch], self.origin.naming
+        )
 
     def text(self, found: Hypothesis) -> str:
         return join(self.vocabulary.decode(found.ids), self.vocabulary.tokeniser)
@@ -257,7 +266,7 @@ class Captioner(nn.Module):
         """
         settings = self.search_settings(**options)
         check_n_best(n_best, settings)
-        ready = prepared(self.encoder.transform, several(images), on_error)
+        ready = prepared(self.encoder.transform, several(images), on_error, features is not None)
         size, annotate = max(1, min(16, ROWS_AT_ONCE // settings.beam)), self._annotator(features)
         while batch := list(islice(ready, size)):
             annotations = annotate(batch)
@@ -284,7 +293,7 @@ class Captioner(nn.Module):
         if strange := [word for word in words if word not in self.vocabulary.ids]:
             warn(f"Not in the model's vocabulary, so read as unknown: {', '.join(dict.fromkeys(strange))}.")
         mode = self.search_settings(mode=mode).mode
-        source, _, view = ready = next(prepared(self.encoder.transform, [image]))
+        source, _, view = ready = next(prepared(self.encoder.transform, [image], None, features is not None))
         (found,) = self.forced_decode(self._annotator(features)([ready]), [[words]], mode, seed)
         described = self.description(source, view, found, mode)
         return replace(described, words=words, text=join(words, self.vocabulary.tokeniser))
@@ -303,7 +312,7 @@ class Captioner(nn.Module):
             "plugins": {kind: plugin_name(part) for kind, part in added.items()},
         }
         tensors = self.decoder.state_dict(prefix="decoder.")
-        if not self.encoder.backbone.fetched:
+        if not self.encoder.backbone.fetched or self.encoder.changed(self.origin.encoder_digest):
             tensors |= self.encoder.state_dict(prefix="encoder.")
         return metadata, tensors
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from caption.base import ranks
+from caption.base.progress import progress
 from caption.config.settings import SearchSettings
 from caption.features.extraction import Features
 from caption.inference.captioner import ROWS_AT_ONCE, Captioner
@@ -33,7 +34,9 @@ def decode_several(
     """Likewise, the best few. A GPU takes as long for a few rows as for thousands, so it is given more."""
     size = max(1, min(64, ROWS_AT_ONCE // settings.beam)) * (4 if model.device.type == "cuda" else 1)
     found: dict[int, list[Hypothesis]] = {}
-    for start in range(ranks.rank() * size, len(indices), ranks.world() * size):
+    for start in progress(
+        range(ranks.rank() * size, len(indices), ranks.world() * size), "captions", "batch"
+    ):
         annotations = features.annotations(indices[start : start + size])
         found.update(enumerate(model.search(annotations, settings, seed + start, n_best, posterior), start))
     for part in ranks.gather(found):

@@ -1,6 +1,6 @@
 """Several models that caption together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from caption.errors import CaptionError
 from caption.inference.captioner import Captioner
-from caption.inference.loading import Prepared
+from caption.inference.loading import Prepared, Source, several
 from caption.inference.origin import joint_origin
 from caption.model.annotations import Annotations
 from caption.model.decoders.ensemble import EnsembleAnnotations, EnsembleDecoder
@@ -60,6 +60,12 @@ class Ensemble(Captioner):
             features[0]
             if len(features) == 1
             else EnsembleAnnotations.gathered([features[one] for one in self.readers])
+        )
+
+    def encode(self, images: Source | Iterable[Source]) -> Annotations:
+        given = list(several(images))
+        return Annotations.of(
+            self.gathered({one: self.members[one].encode(given) for one in set(self.readers)})
         )
 
     def annotate(self, batch: Sequence[Prepared]) -> Tensor | Annotations:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
-from caption.base.maps import Box
+from caption.base.maps import WHOLE, Box
 from caption.base.prefetch import prefetch
 from caption.data.arrays import array_image
 from caption.data.dataset import Example
@@ -33,8 +34,13 @@ def several(images: Source | Iterable[Source]) -> Iterable[Source]:
 
 
 def prepared(
-    transform: Transform, images: Iterable[Source], on_error: Callable[[CaptionError], None] | None = None
+    transform: Transform,
+    images: Iterable[Source],
+    on_error: Callable[[CaptionError], None] | None = None,
+    optional: bool = False,
 ) -> Iterator[Prepared]:
+    """Where photographs are `optional`, a file that is not there comes without pixels."""
+
     def load(source: Source) -> Prepared | CaptionError:
         try:
             if isinstance(source, Tensor):
@@ -43,6 +49,8 @@ def prepared(
             elif isinstance(source, np.ndarray):
                 source = array_image(source, channels_first=False)
             image = Path(source) if isinstance(source, str | os.PathLike) else source
+            if optional and isinstance(image, Path) and not image.exists():
+                return image, torch.empty(0), WHOLE
             return image, *transform(image)
         except CaptionError as error:
             return error
@@ -70,15 +78,23 @@ def need_absent(encoder: Encoder) -> None:
         )
 
 
+def file_example(path: Path, image_id: int | str | None = None) -> Example:
+    """A photograph that is known by its file alone, or by an id too."""
+    name = "/".join(path.absolute().parts[-2:])
+    return Example(name, path, (), name if image_id is None else image_id)
+
+
 def precomputed_for(
-    encoder: Encoder, store: Store, images: Sequence[Path | Image.Image]
+    encoder: Encoder, store: Store, images: Sequence[Path | Image.Image], trained: str = ""
 ) -> Tensor | Annotations:
-    """The features in `store` that bear these files' names."""
+    """The features in `store` that bear these files' names. `trained` is the naming that the model was trained with."""
     need_absent(encoder)
     paths = [image for image in images if isinstance(image, Path)]
     if len(paths) < len(images):
         raise CaptionError("Features are found by the image's name, so give each image as a path.")
-    found = store.match([Example(f"{path.parent.name}/{path.name}", path, (), path.name) for path in paths])
+    if any(path not in store.examples for path in paths):
+        store.choose([file_example(path) for path in paths], trained)
+    found = store.match([store.examples[path] for path in paths])
     common_width(found.values(), encoder.shape[2])
     features = PrecomputedFeatures([found[path] for path in paths], paths)
     if not features.located:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from caption.data import names
 from caption.data.dataset import Example
+from caption.data.matching import joint_naming
 from caption.errors import warn
 
 WIDTH = 6  # bytes of a fingerprint: among COCO's images, one false match in about 50,000 evaluations
@@ -26,10 +27,8 @@ class Origin:
     encoder_digest: str = ""  # of the weights, where they are fetched and not saved with the model
     contents: str = ""  # fingerprints of the training images' files, those of `init` included
     names: str = ""  # and of their names, without folder or suffix
-
-    def recipe(self) -> tuple[str, ...]:
-        """What two runs with the same settings must also share to be repeats of one experiment."""
-        return self.version, self.data_digest, self.init_digest, self.encoder_digest
+    naming: str = ""  # by which precomputed features were matched to the images
+    vectors_digest: str = ""  # of the file of word vectors
 
     def overlap(
         self, examples: Sequence[Example], digests: Sequence[bytes], others: Iterable[Example] = ()
@@ -68,7 +67,10 @@ def joint_origin(origins: Sequence[Origin]) -> Origin:
     """Of an ensemble, which has seen all that any member has."""
     fields = ("contents", "names")
     return Origin(
-        **{name: _packed(set().union(*(_unpacked(getattr(one, name)) for one in origins))) for name in fields}
+        naming=joint_naming(one.naming for one in origins),
+        **{
+            name: _packed(set().union(*(_unpacked(getattr(one, name)) for one in origins))) for name in fields
+        },
     )
 
 

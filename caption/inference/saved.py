@@ -12,7 +12,7 @@ from caption.config.formats import completed
 from caption.config.options import flag
 from caption.config.registry import DECODERS, MECHANISMS, ONCE_FREE, TABLES
 from caption.config.settings import Settings, settings_from
-from caption.devices import pick_device
+from caption.devices import own_generators, pick_device
 from caption.errors import CaptionError, warn
 from caption.features.backbones import OWN
 from caption.features.encoder import Encoder
@@ -85,6 +85,7 @@ def stored_encoder(saved: Checkpoint, settings: Settings, module: nn.Module | No
     return encoder
 
 
+@own_generators()
 def restore_model(
     saved: Checkpoint, settings: Settings | None = None, module: nn.Module | None = None
 ) -> Captioner:
@@ -159,3 +160,9 @@ def open_model(
         for one in given
     ]
     return Ensemble(opened) if ensemble else opened[0]
+
+
+def model_files(models: Models, *others: str | Path | None) -> list[Path]:
+    """For the guard on outputs: the files of these models, and any other inputs."""
+    files = [find_model(one) for one in listed(models) if not isinstance(one, Captioner)]
+    return files + [Path(one).expanduser() for one in others if one]

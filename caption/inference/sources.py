@@ -56,6 +56,7 @@ class Photographs:
 @dataclass(frozen=True)
 class Precomputed:
     items: dict[Path, Item]  # by the image's path
+    naming: str = ""  # by which they were matched
 
     def usable(self, examples: Sequence[Example], skip: bool) -> list[Example]:
         return [example for example in examples if example.path in self.items]
@@ -77,15 +78,18 @@ def source_for(
     features: str | Path | Store | None,
     cache: str | Path | None,
     skip: bool,
+    whole: Sequence[Example] = (),
 ) -> FeatureSource:
-    """For a model that exists."""
+    """For a model that exists. `whole` is the data set of which `examples` are a part."""
     if features is None:
         return Photographs(model.encoder, cache, bool(model.settings.finetune))
-    items = (features if isinstance(features, Store) else Store(features)).match(examples, skip)
+    need_absent(model.encoder)
+    store = features if isinstance(features, Store) else Store(features, cache)
+    store.choose(whole or examples, model.origin.naming)
+    items = store.match(examples, skip)
     for member in model.members if isinstance(model, Ensemble) else [model]:
-        need_absent(member.encoder)
         common_width(items.values(), member.encoder.shape[2])
-    return Precomputed(items)
+    return Precomputed(items, store.naming)
 
 
 def features_for(model: Captioner, supply: FeatureSource, examples: Sequence[Example]) -> Features:

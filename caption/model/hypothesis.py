@@ -28,7 +28,7 @@ class Hypothesis:
     layout: Layout
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # each [T, ...]
     posterior: np.ndarray | None = None  # [T, L]
-    word_log_probs: np.ndarray | None = None  # [T], from forced decoding
+    word_log_probs: np.ndarray | None = None  # [T]
 
 
 class Trail:
@@ -71,7 +71,11 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 @torch.no_grad()
 def forced_decode(
-    decoder: Decoder, annotations: Annotations, captions: Sequence[Sequence[Sequence[int]]], mode: str
+    decoder: Decoder,
+    annotations: Annotations,
+    captions: Sequence[Sequence[Sequence[int]]],
+    mode: str,
+    posterior: bool = True,
 ) -> list[Hypothesis]:
     """From each image's captions, as ids with their end token, in the order given."""
     packed = Captions.pack(captions)
@@ -81,12 +85,13 @@ def forced_decode(
     outputs, attention = decoder.force(memory, state, packed)
     step = (outputs, attention, memory, packed.tokens)
     log_probs = decoder.log_probs(*step).gather(1, packed.targets[:, None])[:, 0].cpu().numpy()
-    posterior = decoder.posterior(*step, packed.targets) if decoder.has_posterior(memory.mode) else None
-    if posterior is not None and mode == "joint":  # the word was chosen together with its best location
-        attention = Glimpse(
-            attention.weights, one_hot(posterior.argmax(-1, keepdim=True), posterior), extras=attention.extras
-        )
-    trail, found = Trail(attention, annotations, posterior), []
+    sources = (
+        decoder.posterior(*step, packed.targets) if posterior and decoder.has_posterior(memory.mode) else None
+    )
+    if sources is not None and mode == "joint":  # the word was chosen together with its best location
+        best = one_hot(sources.argmax(-1, keepdim=True), sources)
+        attention = Glimpse(attention.weights, best, extras=attention.extras)
+    trail, found = Trail(attention, annotations, sources), []
     given = ((image, ids) for image, own in enumerate(captions) for ids in own)
     for (image, ids), path in zip(given, paths, strict=True):
         total, words = float(log_probs[path[: len(ids)]].sum()), path[: len(ids) - 1]

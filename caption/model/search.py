@@ -75,7 +75,7 @@ def _sampled(
     log_probs: Tensor, rows: Rows, totals: Tensor, settings: SearchSettings
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The same, with each slot drawing its own next word."""
-    probabilities = (log_probs / settings.temperature).softmax(-1)
+    probabilities = (log_probs / max(settings.temperature, 1e-20)).softmax(-1)  # colder would overflow
     if settings.top_p < 1:
         ranked, order = probabilities.sort(descending=True)
         words = order.gather(1, draw(ranked * (ranked.cumsum(-1) - ranked < settings.top_p)))
@@ -99,7 +99,7 @@ def search(
 def sample(decoder: Decoder, annotations: Annotations, settings: SearchSettings) -> list[list[list[int]]]:
     """Each image's `beam` captions at a temperature: their ids alone, with the end token where it came."""
     links, endings, _ = _search(decoder, annotations, settings)
-    lasts = (endings != -np.inf).argmax(0).tolist()
+    lasts = (endings[:, 0] != -np.inf).argmax(0).tolist()
     drawn = [ids[: last + 1] for ids, last in zip(links[:, 1].T.tolist(), lasts, strict=True)]
     return [drawn[start : start + settings.beam] for start in range(0, len(drawn), settings.beam)]
 
@@ -146,7 +146,7 @@ def _search(
         stepped += len(rows)
         glimpses.append(replace(glimpse, log_prob=None, entropy=None, query=None))
         ended = ((words == END) | (time == settings.max_length - 1)) & (totals > -torch.inf)
-        endings.append(totals.masked_fill(~ended, -torch.inf).flatten())
+        endings.append(torch.stack([totals.masked_fill(~ended, -torch.inf), totals]).flatten(1))
         room = room - ended.view(images, settings.groups, -1).sum(2)
         totals = totals.masked_fill(ended, -torch.inf)
     return torch.stack(links).cpu().numpy(), torch.stack(endings).cpu().numpy(), glimpses
@@ -158,20 +158,23 @@ def _collect(
     """Trace each caption back from its end.
 
     For each step and slot, `links` [steps, 3, slots] holds the parent slot, the word and the glimpse's row,
-    and `endings` [steps, slots] the total of a caption that ended there.
+    and `endings` [steps, 2, slots] the total of a caption that ended there, and of any caption.
     """
-    lasts, slots = np.nonzero(endings != -np.inf)
+    lasts, slots = np.nonzero(endings[:, 0] != -np.inf)
     words, paths = np.zeros((2, len(slots), len(links)), np.int64)
-    at = slots.copy()
+    at, totals = slots.copy(), np.zeros(words.shape, endings.dtype)
     for time in reversed(range(len(links))):
         live = lasts >= time
+        totals[live, time] = endings[time, 1, at[live]]
         at[live], words[live, time], paths[live, time] = links[time][:, at[live]]
 
     found: list[list[tuple[int, Hypothesis]]] = [[] for _ in trail.layouts]
-    for last, slot, ids, path in zip(lasts.tolist(), slots.tolist(), words, paths, strict=True):
-        total, cut_off, image = float(endings[last, slot]), bool(ids[last] != END), slot // settings.beam
+    for last, slot, ids, path, own in zip(
+        lasts.tolist(), slots.tolist(), words, paths, np.diff(totals, prepend=0), strict=True
+    ):
+        total, cut_off, image = float(endings[last, 0, slot]), bool(ids[last] != END), slot // settings.beam
         score, length = total / (last + 1) ** settings.length_penalty, last + cut_off
-        maps = trail.of(image, path[:length])
+        maps = trail.of(image, path[:length]) | {"word_log_probs": own[:length]}
         found[image].append((slot, Hypothesis(ids[:length].tolist(), total, score, cut_off, **maps)))
 
     def rank(entry: tuple[int, Hypothesis]) -> tuple[float, ...]:

@@ -41,7 +41,7 @@ def write(
 def _fitting(text: str, letters: int) -> str:
     """The longest start of `text` that is at most `letters` wide."""
     start = text[:letters]
-    while width_in_letters(start) > letters:
+    while start and width_in_letters(start) > letters:
         start = start[:-1]
     return start
 

@@ -32,11 +32,13 @@ def paired_test(
 ) -> dict[str, tuple[float, float, float, float]]:
     """Each metric's (difference, low, high, p) for A minus B, with a two-sided p. Both get the same draws."""
     a, b = _resampled([group_a, group_b], samples, seed)
-    tests = {name: contrast(a[:, row], b[:, row]) for row, name in enumerate(METRICS)}
+    tests = {name: contrast(a[:, row], b[:, row], len(group_a[0])) for row, name in enumerate(METRICS)}
     return tests if len(group_a[0]) > 1 else {name: (*test[:3], 1.0) for name, test in tests.items()}
 
 
-def contrast(a: np.ndarray, b: np.ndarray | None = None) -> tuple[float, float, float, float]:
+def contrast(
+    a: np.ndarray, b: np.ndarray | None = None, images: int = 0
+) -> tuple[float, float, float, float]:
     """(difference, low, high, p) of the mean of the runs `a` less that of `b`, or less zero.
 
     Each is [runs, 1 + samples]. With one run a side, the samples of images are all there is to go by. With more,
@@ -50,17 +52,28 @@ def contrast(a: np.ndarray, b: np.ndarray | None = None) -> tuple[float, float, 
     row = np.where(np.abs(row) < _TIE, 0.0, row)
     several = [side for side in sides if len(side) > 1]
     if not several or not row.any():
-        return *interval(row), p_value(row)
+        return *interval(row), p_value(row, images)
     like = [(side if len(side) > 1 else several[0], len(side)) for side in sides]
     seeds = [side[:, 0].var(ddof=1) / runs for side, runs in like]
     # Runs differ image by image, and that part of the images' variance is in the seeds' already.
     shared = sum((side - side.mean(0))[:, 1:].var(1).sum() / (len(side) - 1) / runs for side, runs in like)
-    images = row[1:].var()
-    variance = max(images, sum(seeds) + max(0.0, images - shared), _TIE**2)
+    common = row[1:].var()
+    variance = max(common, sum(seeds) + max(0.0, common - shared), _TIE**2)
     uncertain = sum(part**2 / (len(side) - 1) for part, (side, _) in zip(seeds, like, strict=True))
     freedom = min(variance**2 / max(uncertain, 1e-300), sum(len(side) - 1 for side in sides))
     value, reach = float(row[0]), float(special.stdtrit(freedom, 0.975) * variance**0.5)
-    return value, value - reach, value + reach, float(2 * special.stdtr(freedom, -abs(value) / variance**0.5))
+    p = _tails(abs(value), variance, freedom)
+    # Few seeds give heavy tails to their own part only. To reach a difference by chance, the seeds must reach some
+    # share of it or the images the rest, which bounds p far more tightly where the difference is plain.
+    shares = abs(value) * np.linspace(0, 1, 21)
+    least = min(len(side) - 1 for side in several)
+    bound = _tails(shares, sum(seeds), least) + _tails(abs(value) - shares, common, max(1, images - 1))
+    return value, value - reach, value + reach, float(min(p, bound.min()))
+
+
+def _tails(distance: np.ndarray | float, variance: float, freedom: float) -> np.ndarray:
+    """The chance that Student's t, with this variance as its scale, lies further from zero."""
+    return 2 * special.stdtr(freedom, -distance / max(variance, _TIE**2) ** 0.5)
 
 
 def corrected(tests: Sequence[Tests], primary: str) -> list[Tests]:
@@ -79,10 +92,16 @@ def corrected(tests: Sequence[Tests], primary: str) -> list[Tests]:
     return result
 
 
-def p_value(row: np.ndarray) -> float:
-    """Two-sided, from a difference as it is and then on each sample."""
+def p_value(row: np.ndarray, images: int = 0) -> float:
+    """Two-sided, from a difference as it is and then on each sample of so many `images`.
+
+    Counting cannot go below one sample. Where no sample reaches zero, a t distribution with their spread goes on.
+    """
     tail = min(int((row[1:] <= 0).sum()), int((row[1:] >= 0).sum()))
-    return min(1.0, 2 * (tail + 1) / len(row))
+    counted = min(1.0, 2 * (tail + 1) / len(row))
+    return (
+        counted if tail or images < 2 else min(counted, float(_tails(abs(row[0]), row[1:].var(), images - 1)))
+    )
 
 
 def draws(images: int, samples: int, seed: int) -> Iterator[np.ndarray]:

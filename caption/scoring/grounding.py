@@ -54,3 +54,11 @@ def group_tests(a: Resampled, b: Resampled) -> dict[str, tuple[float, float, flo
         for name in (*CONTROLS, *HALLUCINATION)
         if name in a.rows and name in b.rows
     }
+
+
+def count_absent(tallies: Tallies, image: int, objects: list[tuple[str, bool]] | None) -> None:
+    """CHAIR, from each object that a caption names and whether it is absent."""
+    if objects is not None:
+        tallies.add(image, {"chair_s": any(absent for _, absent in objects)})
+        for _, absent in objects:
+            tallies.add(image, {"chair_i": absent})

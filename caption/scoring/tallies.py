@@ -35,6 +35,7 @@ class Resampled:
 
     def __init__(self, group: Sequence[Tallies], samples: int = SAMPLES, seed: int = 0) -> None:
         names = [name for name in group[0].table if all(name in run.table for run in group)] if group else []
+        self.images = group[0].images if group else 0
         self.rows: dict[str, np.ndarray] = {}  # each [runs, 1 + samples]
         if names:
             tables = np.array([[run.table[name] for name in names] for run in group])
@@ -49,7 +50,8 @@ class Resampled:
     def test(self, name: str, other: "Resampled", other_name: str) -> tuple[float, float, float, float]:
         """(difference, low, high, p) of one measure here less one of `other`'s."""
         a, b = self.rows[name], other.rows[other_name]
-        *figures, p = contrast(a - b) if other is self else contrast(a, b)  # a run and its control are a pair
+        paired = other is self  # as a run is with its control
+        *figures, p = contrast(a - b, None, self.images) if paired else contrast(a, b, self.images)
         return *figures, p if figures[1] < figures[2] else 1.0  # type: ignore[return-value]
 
 

@@ -4,7 +4,6 @@ import logging
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from itertools import chain, combinations
 from pathlib import Path
@@ -13,8 +12,7 @@ from typing import Any, Unpack
 import torch
 
 from caption.analysis.groups import Evaluation, Member, grouped, run_name
-from caption.base.outputs import guard
-from caption.config.effect import inert
+from caption.base.outputs import guard, replaceable
 from caption.config.keywords import ReadingAndSearch
 from caption.config.settings import SearchSettings
 from caption.data.dataset import Example
@@ -22,7 +20,7 @@ from caption.data.inputs import Data, dataset_files, open_data, take_reading
 from caption.errors import CaptionError, warn
 from caption.features.precomputed.store import Store
 from caption.inference.captioner import Captioner
-from caption.inference.saved import BEST, find_model, load
+from caption.inference.saved import BEST, find_model, load, model_files
 from caption.render.contents import METRICS, UNTESTED, Difference, Entry, GalleryItem, Report, SeedGroup
 from caption.render.document import html_path
 from caption.render.export import chosen_columns, table_files
@@ -34,11 +32,11 @@ from caption.scoring.grounding import control_tests, group_tests
 from caption.scoring.metrics import image_statistics
 from caption.scoring.tallies import Resampled
 from caption.tasks.evaluate import evaluate
+from caption.training.identity import Identity, idle
 from caption.training.run import Run
 
 log = logging.getLogger(__name__)
 GALLERY = 1000  # images at most; the scores cover the whole split
-NO_EFFECT = ("monitor", "checkpoint_minutes")  # settings that leave a model as it is
 AUTHORS: dict[str, Any] = {"beam": 5, "length_penalty": 0.0, "mode": "expectation"}
 AUTHORS |= {"no_repeat": 0, "groups": 1, "temperature": 0.0, "top_p": 1.0}
 AUTHORS_NOTE = "; the authors' search is beam 5 with no length penalty, and reads hard attention as soft"
@@ -67,6 +65,7 @@ def compare(
     style: str | None = None,
     show: str | None = None,
     output: str | Path | None = None,
+    overwrite: bool = False,
     device: str | torch.device = "auto",
     cache: str | Path | None = None,
     **options: Unpack[ReadingAndSearch],
@@ -86,13 +85,15 @@ def compare(
         raise CaptionError(f"There are {len(labels)} --labels for {len(models)} models.")
     files = [find_model(model) for model in models]
     dataset = open_data(data, images, photographs_optional=features is not None, **take_reading(options))
-    guard([(page, "page"), *table_files(page, len(models) > 1)], chain(files, dataset_files(dataset)))
+    inputs = chain(model_files(files, features), dataset_files(dataset))
+    guard([(page, "page"), *table_files(page, len(models) > 1)], inputs, overwrite)
     measure = partial(
         evaluate, data=dataset, split=split, limit=limit, regions=regions, deletion=deletion, output=output,
+        overwrite=overwrite,
         skip_bad_images=skip_bad_images, search_seed=search_seed, device=device, cache=cache,
         meteor="meteor" in chosen if meteor is None else meteor, **options,
     )  # fmt: skip
-    store, members, as_authors, reads = None if features is None else Store(features), [], [], []
+    store, members, as_authors, reads = None if features is None else Store(features, cache), [], [], []
     for number, file in enumerate(files):
         mode = modes[number] if modes else options.get("mode")
         log.info(f"Evaluating {run_name(file)}")
@@ -158,6 +159,11 @@ def compare(
         columns=chosen,
     )
     save_report(report, out, look)
+    for stale, _ in table_files(page, True)[len(table_files(page, bool(pairs))) :]:
+        if stale.is_file() and replaceable(stale):
+            stale.unlink()
+        elif stale.exists():
+            warn(f"{stale} is no part of this report, which has no differences to test.")
     return report
 
 
@@ -177,17 +183,17 @@ def _member(file: Path, model: Captioner, result: Evaluation) -> Member:
                 Entry(model.description(example.path, view, found, result.conditions["mode"]), float(cider))
             )
     settings = model.settings.updated({key: result.conditions[key] for key in SearchSettings.names()})
-    idle = {"seed", *NO_EFFECT, *inert(settings)}
+    identity, free = Identity.of(settings, model.origin), {"seed", *idle(settings)}
     origin, in_run = model.origin, file.name == BEST
     return Member(
         run_name(file),
-        {key: value for key, value in asdict(settings).items() if key not in idle}
+        {key: value for key, value in identity.settings.items() if key not in free}
         | {
             "data": origin.data or "not recorded",
             "init": origin.init or "none",
             "version": origin.version or "not recorded",
         },
-        (model.vocabulary.words, origin.recipe()),
+        (model.vocabulary.words, origin.version, identity.digests),
         result,
         per_image,
         Run(file.parent).history() if in_run else [],

@@ -10,13 +10,14 @@ from torch import nn
 from caption.config.effect import inert, name_inert
 from caption.config.request import Request
 from caption.data.dataset import Example
-from caption.devices import pick_device
+from caption.devices import own_generators, pick_device
 from caption.inference.captioner import Captioner
 from caption.text.tokenisers import choose_tokeniser
 from caption.training.corpus import Corpus
 from caption.training.starting import encoder_name, new_encoder, new_model, new_origin, start_from_text
 
 
+@own_generators()
 def create(
     captions: Iterable[str],
     *,

@@ -10,7 +10,7 @@ from typing import Unpack
 import torch
 
 from caption.base.atomic import write_text
-from caption.base.outputs import guard
+from caption.base.outputs import guard, replaceable
 from caption.config.effect import check_seed, name_inert
 from caption.config.keywords import Search
 from caption.config.options import chosen
@@ -21,7 +21,8 @@ from caption.errors import CaptionError, warn
 from caption.features.precomputed.store import Store
 from caption.inference.captioner import Captioner
 from caption.inference.description import Description
-from caption.inference.saved import DEFAULT_MODEL, Models, open_model
+from caption.inference.loading import file_example
+from caption.inference.saved import DEFAULT_MODEL, Models, model_files, open_model
 from caption.render.looks import FORMATS, Look
 from caption.scoring.results import write_results
 
@@ -46,6 +47,7 @@ def describe(
     text: str | Path | None = None,
     output: str | Path | None = None,
     images: str | Path | None = None,
+    overwrite: bool = False,
     device: str | torch.device = "auto",
     search_seed: int = 0,
     n_best: int = 1,
@@ -57,10 +59,14 @@ def describe(
     Images that cannot be read are reported and passed over; once the rest are done, that is an error.
     """
     named_files = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
-    given, listed_ids = expand_lists(named_files, images)
+    need_images = features is None or bool(overlay or page)
+    given, listed_ids = expand_lists(named_files, images, need_images)
     # Earlier overlays in a folder of photographs are not themselves photographs to caption.
     named = set(given)
-    files = [file for file in find_images(given) if file in named or not file.stem.endswith(OVERLAY[:-1])]
+    found = (
+        file for path in given for file in (find_images([path]) if need_images or path.exists() else [path])
+    )
+    files = [file for file in dict.fromkeys(found) if file in named or not file.stem.endswith(OVERLAY[:-1])]
     if not files:
         raise CaptionError(f"There are no images in {', '.join(map(str, given))}.")
     look, stems = Look.of(style, show), _stems(given, files)
@@ -72,12 +78,18 @@ def describe(
     whole = [
         (Path(path), kind) for path, kind in ((page, "page"), (csv, "captions"), (output, "results")) if path
     ]
-    guard(outputs + whole, [*files, *named_files])
+    guard(
+        outputs + whole,
+        [*files, *filter(Path.is_file, named_files), *model_files(model, features)],
+        overwrite,
+    )
     ids = image_ids(files, listed_ids) if output else {}
     if not (overlay or page):
         name_inert(look.given, dict.fromkeys(look.given, "it needs --overlay or --page"))
     captioner = open_model(model, device, ensemble, map_layer, map_heads)
     store = None if features is None else Store(features)
+    if store and captioner.encoder.absent:
+        store.choose([file_example(file, listed_ids.get(file)) for file in files], captioner.origin.naming)
     failed, written = [], {}
 
     def report(error: CaptionError) -> None:
@@ -114,7 +126,7 @@ def describe(
                 for suffix in suffixes:
                     result.save(Path(overlay or "", stem + OVERLAY + suffix), style=style, show=show)
                 if text:
-                    _write_caption(Path(text, f"{stem}.txt"), result.text)
+                    _write_caption(Path(text, f"{stem}.txt"), result.text, overwrite)
                 if gallery:
                     gallery.add(result)
                 if table:
@@ -136,10 +148,12 @@ def describe(
         )
 
 
-def _write_caption(path: Path, caption: str) -> None:
-    """A text file beside an image may be somebody's own caption, so another text is never replaced."""
-    if path.exists() and path.read_bytes().strip() != caption.encode():
-        warn(f"{path} exists and is left as it is. Delete it, or give --text another folder.")
+def _write_caption(path: Path, caption: str, overwrite: bool) -> None:
+    """A text file beside an image may be somebody's own caption, which is not replaced unasked."""
+    if path.exists() and path.read_bytes().strip() == caption.encode():
+        return
+    if path.exists() and not (overwrite or replaceable(path)):
+        warn(f"{path} exists and is left as it is. Give --text another folder, or --overwrite.")
     else:
         write_text(path, caption + "\n")
 
@@ -155,7 +169,8 @@ def _attend_each(
 ) -> Iterator[Description]:
     for file in files:
         try:
-            model.encoder.transform(file)
+            if store is None:
+                model.encoder.transform(file)
         except CaptionError as error:
             report(error)
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Unpack
 
@@ -24,7 +25,7 @@ from caption.features.precomputed.source import PrecomputedFeatures
 from caption.features.precomputed.store import Store
 from caption.inference.captioner import Captioner, check_n_best
 from caption.inference.decoding import decode_several
-from caption.inference.saved import Models, listed, open_model
+from caption.inference.saved import Models, listed, model_files, open_model
 from caption.inference.sources import EnsembleFeatures, features_for, source_for
 from caption.scoring.attention import map_statistics
 from caption.scoring.diversity import diversity
@@ -56,6 +57,7 @@ def evaluate(
     deletion: bool | None = None,
     skip_bad_images: bool = False,
     search_seed: int = 0,
+    overwrite: bool = False,
     device: str | torch.device = "auto",
     cache: str | Path | None = None,
     **options: Unpack[ReadingAndSearch],
@@ -71,13 +73,16 @@ def evaluate(
     split = choose_split(dataset, split)
     examples: Sequence[Example] = dataset.split(split)
     tables = detail_files(details)
-    guard(tables if output is None else [(output, "results"), *tables], dataset_files(whole))
+    inputs = chain(
+        dataset_files(whole), model_files(model, features.path if isinstance(features, Store) else features)
+    )
+    guard(tables if output is None else [(output, "results"), *tables], inputs, overwrite)
     with joined(device) as device:
         captioner = open_model(model, device, ensemble, map_layer, map_heads)
         settings = captioner.search_settings(**options)
         check_seed(search_seed, settings)
         check_n_best(n_best, settings)
-        feature_source = source_for(captioner, examples, features, cache, skip_bad_images)
+        feature_source = source_for(captioner, examples, features, cache, skip_bad_images, whole.examples)
         examples = feature_source.usable(examples, skip_bad_images)
         if not examples:
             raise CaptionError(f"No image of the split {split!r} can be read.")
@@ -92,7 +97,7 @@ def evaluate(
     tokeniser = captioner.vocabulary.tokeniser
     conditions = {
         "model": " + ".join(str(one) for one in listed(model) if not isinstance(one, Captioner)) or None,
-        "data": str(dataset.given if dataset.format == "coco" and dataset.given else dataset.source),
+        "data": str(dataset.given or dataset.source),
         "split": split,
         **asdict(settings),
         "mode": captioner.mode_name(settings.mode),

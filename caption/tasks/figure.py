@@ -18,7 +18,7 @@ from caption.errors import CaptionError, warn
 from caption.inference.captioner import Captioner
 from caption.inference.description import Description
 from caption.inference.loading import Source, several
-from caption.inference.saved import DEFAULT_MODEL, Models, find_model, listed, open_model
+from caption.inference.saved import DEFAULT_MODEL, Models, find_model, listed, model_files, open_model
 from caption.render.comparison import COLUMN, Block, comparison_figure
 from caption.render.figures import figure_format, save_figure
 from caption.render.looks import Look
@@ -45,6 +45,7 @@ def figure(
     features: str | Path | None = None,
     map_layer: int | None = None,
     map_heads: str | None = None,
+    overwrite: bool = False,
     device: str | torch.device = "auto",
     search_seed: int = 0,
     **search: Unpack[Search],
@@ -72,7 +73,8 @@ def figure(
             "--width is in inches, from 1 to 30, and is for a figure without axes of your own."
         )
     if out is not None:
-        guard([(out, f".{figure_format(Path(out))}")], (one for one in images if isinstance(one, str | Path)))
+        inputs = model_files(given, features, *(one for one in images if isinstance(one, str | Path)))
+        guard([(out, figure_format(Path(out)))], inputs, overwrite)
     idle = [name for name, value in search.items() if texts and value is not None and name != "mode"]
     name_inert(idle, dict.fromkeys(idle, "--attend gives the caption, so there is no search"))
 

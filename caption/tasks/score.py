@@ -1,20 +1,27 @@
 """`caption score`. It needs neither images nor torch."""
 
-import re
+import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Unpack
 
 from caption.config.keywords import Reading
-from caption.data import names
-from caption.data.dataset import SPLITS, Example
+from caption.data.dataset import SPLITS, Dataset, Example
 from caption.data.inputs import Data, open_data
+from caption.data.matching import ID, Ids
+from caption.data.regions import find_regions
 from caption.errors import CaptionError, warn
+from caption.scoring.grounding import count_absent
 from caption.scoring.meteor import meteor_wanted
 from caption.scoring.metrics import score_captions, segmented_differently
 from caption.scoring.results import read_results
+from caption.scoring.tallies import Tallies
 from caption.text.tokenisers import choose_tokeniser, tokenise
+
+log = logging.getLogger(__name__)
 
 
 def score(
@@ -38,24 +45,10 @@ def score(
         by_split = {"all": tuple(example for examples in by_split.values() for example in examples)}
     elif split:
         by_split = {split: dataset.split(split)}
-    keys = [str(key).replace("\\", "/") for key in captions]
-    known = {one: _by_key(examples) for one, examples in by_split.items()}
-    holding = [one for one in known if all(key in known[one] for key in keys)][-1:]
-    lookup = known[holding[0]] if holding else _by_key([one for own in by_split.values() for one in own])
-    if strangers := [key for key in keys if key not in lookup]:
-        where = f"the split {split!r} of " if split in by_split else ""
-        sample = next(iter(by_split.values()))[0]
-        raise CaptionError(
-            f"{len(strangers)} ids of {results}, such as {strangers[0]}, match no image: they are not in {where}"
-            f"{dataset.source}, whose images have ids like {sample.image_id}. Check --data."
-        )
-    examples = [lookup[key] for key in keys]
+    keys = [str(key) for key in captions]
+    examples, holding = _named(keys, by_split, dataset, results)
     scored = {example.name for example in examples}
-    if len(scored) < len(captions):
-        raise CaptionError(f"{results} names one image in two ways. Keep one caption for each image.")
-    holding = holding or [
-        one for one, own in by_split.items() if any(example.name in scored for example in own)
-    ]
+    holding = holding or [one for one, own in by_split.items() if any(each.name in scored for each in own)]
     split, whole = "+".join(holding), sum(len(by_split[one]) for one in holding)
     if len(examples) < whole:
         warn(f"{results} covers {len(examples)} of the {whole} images of {split!r}; only those are scored.")
@@ -75,35 +68,47 @@ def score(
     )
     return {
         **scores,
+        **_chair(dataset, examples, texts, tokeniser),
         "images": len(examples),
-        "data": str(dataset.source),
+        "data": str(dataset.given or dataset.source),
         "split": split,
         "tokeniser": tokeniser,
     }
 
 
-def _number(example: Example) -> str | None:
-    """That which ends a file's name, as in COCO_val2014_000000000042.jpg."""
-    match = re.search(r"(?:^|[_-])0*(\d+)$", names.without_suffix(names.base(example.name)))
-    return match[1] if match else None
+def _named(
+    keys: list[str], by_split: dict[str, tuple[Example, ...]], dataset: Dataset, results: str | Path
+) -> tuple[list[Example], list[str]]:
+    """The image that each id means, and the split that holds them all, if one does."""
+    ids = Ids(keys, results)
+    naming = ids.naming(dataset.examples, usual=ID)  # COCO's format defines image_id as the data's own
+
+    def owners(examples: Iterable[Example]) -> dict[str | None, Example]:
+        found = [(ids.find(example, naming), example) for example in examples]
+        uses = Counter(key for key, _ in found)
+        return {key: example for key, example in found if uses[key] == 1}
+
+    known = {name: owners(own) for name, own in by_split.items()}
+    holding = [name for name, own in known.items() if own.keys() >= set(keys)][-1:]
+    lookup = known[holding[0]] if holding else owners(chain(*by_split.values()))
+    if strangers := [key for key in keys if key not in lookup]:
+        where = f"the split {next(iter(by_split))!r} of " * (
+            sum(map(len, by_split.values())) < len(dataset.examples)
+        )
+        raise CaptionError(
+            f"{len(strangers)} ids of {results}, such as {strangers[0]}, match no image by {naming}, or match one "
+            f"twice. The images of {where}{dataset.given or dataset.source} have ids like "
+            f"{next(iter(by_split.values()))[0].image_id}. Check --data, and name every image in one way."
+        )
+    log.info(f"The ids of {results} are matched by {naming}.")
+    return [lookup[key] for key in keys], holding
 
 
-# The ways to name an image, the least binding first.
-_KEYS: tuple[Callable[[Example], object], ...] = (
-    _number,
-    lambda example: example.other_id,
-    lambda example: names.without_suffix(names.base(example.name)),
-    lambda example: names.base(example.name),
-    lambda example: example.name,
-    lambda example: example.image_id,
-)
-
-
-def _by_key(examples: Iterable[Example]) -> dict[str, Example]:
-    """Each image by every key that no other image shares."""
-    found: dict[str, Example] = {}
-    for way in _KEYS:
-        keys = [(str(key), example) for example in examples if (key := way(example)) is not None]
-        counts = Counter(key for key, _ in keys)
-        found |= {key: example for key, example in keys if counts[key] == 1}
-    return found
+def _chair(dataset: Dataset, examples: list[Example], texts: list[str], tokeniser: str) -> dict[str, float]:
+    """In per cent, where COCO's boxes lie with the captions."""
+    scored = replace(dataset, splits={"test": tuple(examples)})
+    regions = find_regions(scored, "test") if tokeniser in ("word", "nltk") else None
+    tallies = Tallies(len(examples))
+    for image, (example, text) in enumerate(zip(examples, texts, strict=True)):
+        count_absent(tallies, image, regions.objects(example, text) if regions else None)
+    return {name: 100 * value for name, value in tallies.means().items()}

@@ -16,24 +16,26 @@ from caption.config.registry import ENCODERS, MECHANISMS, PRECOMPUTED
 from caption.config.request import UNRECORDED, Request
 from caption.config.settings import Settings
 from caption.data.inputs import Data
-from caption.devices import enough_memory, joined
+from caption.devices import enough_memory, joined, own_generators
 from caption.errors import CaptionError, warn
 from caption.features.extraction import resident
 from caption.features.precomputed.source import PrecomputedFeatures, common_width
 from caption.inference.checkpoint import Checkpoint, read_checkpoint
-from caption.inference.origin import data_digest, fingerprints
+from caption.inference.origin import Origin, data_digest, fingerprints
 from caption.inference.saved import find_model, model_name, restore_model, stored_origin, stored_settings
 from caption.inference.sources import Photographs
 from caption.text.tokenisers import choose_tokeniser
+from caption.training.identity import Identity, mix_digest, start_digests
 from caption.training.loop import Trainer
 from caption.training.mix import DataMix, Paths
-from caption.training.phases import checkpoint_to_resume, finished
+from caption.training.phases import checkpoint_to_resume, finished, more_to_do
 from caption.training.run import Progress, Run, stored_training
 from caption.training.starting import encoder_name, new_encoder, new_model, new_origin, start_from_text
 
 log = logging.getLogger(__name__)
 
 
+@own_generators()
 @enough_memory("--batch-size, --image-size or --grid")
 def train(
     data: Data | Sequence[Data],
@@ -69,15 +71,17 @@ def train(
     request = Request.of(
         preset, config, changes if encoder is None else changes | {"encoder": encoder_name(encoder)}
     )
-    source = read_checkpoint(find_model(init)) if init and not (resume and run.last.exists()) else None
-    new = (
-        None if resume else run_settings(request, None, source)
-    )  # a mistake is told before anything is written
+    gone = init and resume and run.last.exists() and not _is_model(init)  # a run needs its start no longer
+    source = read_checkpoint(find_model(init)) if init and not gone else None
+    # A mistake in the settings is told before anything is written.
+    new = None if resume else run_settings(request, None, source)
     with joined(device) as device, run.locked():
         last = checkpoint_to_resume(run, resume, overwrite)
-        settings = new or run_settings(request, last, source)
-        if last is not None and finished(last, settings, run):
-            return run
+        settings, origin = (
+            new or run_settings(request, last, source),
+            stored_origin(last) if last else Origin(),
+        )
+        over = last is not None and not more_to_do(last, settings, run)
         if features is not None and not (last or source):  # their width is not known yet
             settings = settings.updated({"encoder": PRECOMPUTED})
         _announce(settings, request, features is not None)
@@ -87,14 +91,21 @@ def train(
             split_column=split_column,
             encoding=encoding,
         )
-        hashed = last is not None and not stored_origin(last).version
+        hashed = last is not None and not origin.version
         mix = DataMix.of(data, images, settings, features is not None, hashed, **reading)
-        precomputed = None if features is None else mix.precomputed(features, settings.skip_bad_images)
-        if precomputed:
+        precomputed = None
+        if features is not None:
+            precomputed = mix.precomputed(features, settings.skip_bad_images, cache, origin.naming)
             width = common_width(
                 precomputed.items.values(), int(settings.encoder.removeprefix(PRECOMPUTED) or 0)
             )
             settings = settings.updated({"encoder": f"{PRECOMPUTED}{width}"})
+        inputs = start_digests(settings, source) | {"data_digest": mix_digest(mix, precomputed, cache)}
+        if source is None:
+            del inputs["init_digest"]
+        same = not Identity.of(settings, origin).difference(Identity({}, inputs))
+        if last and over and same and finished(last, settings, run):
+            return run
 
         model = restore_model(last, settings, module) if last else None
         network = (model.encoder if model else new_encoder(settings, source, module)).to(device)
@@ -109,21 +120,32 @@ def train(
         corpus, validation = mix.corpus(tokeniser, settings.max_words), mix.validation
         examples = [*corpus.examples, *validation]
         contents = feature_source.digests(examples)
-        identity = data_digest((corpus.examples, validation), contents)
         progress, state = stored_training(last) if last else (Progress(corpus.fingerprint()), None)
-        if model and (
-            progress.data != corpus.fingerprint() or model.origin.data_digest not in ("", identity)
-        ):
-            raise CaptionError(
-                f"{run.folder} was trained or validated on other images or captions than {mix.name}. "
-                "Resume it with its own data, or start a new run from it with --init."
-            )
+        if last:
+            # 0.2.0 digested only the images that it used, and of precomputed features only their first values.
+            earlier = [precomputed.items[one.path].head for one in examples] if precomputed else contents
+            if origin.data_digest == data_digest((corpus.examples, validation), earlier):
+                origin = replace(origin, data_digest=inputs["data_digest"])
+            if progress.data != corpus.fingerprint():  # which is all that format 1 knows of its data
+                origin = replace(origin, data_digest=progress.data)
+            asked = inputs | ({"encoder_digest": network.digest()} if network.backbone.fetched else {})
+            if cause := Identity.of(settings, origin).difference(Identity({}, asked)):
+                raise CaptionError(
+                    f"{run.folder} {cause}. Resume it with its own inputs, or start a new run from it with --init."
+                )
+            if finished(last, settings, run):
+                return run
         fresh = model is None
         if model is None:
             model = new_model(settings, network, corpus, tokeniser, source)
             model.origin = new_origin(model, request.preset, source)
         known = fingerprints(corpus.examples, contents[: len(corpus.examples)], model.origin)
-        model.origin = replace(model.origin, data=mix.name, data_digest=identity, **known)
+        known |= {
+            "data": mix.name,
+            "data_digest": inputs["data_digest"],
+            "naming": precomputed.naming if precomputed else "",
+        }
+        model.origin = replace(model.origin, **known)
         model.name = model_name(run.best)
         model.origin.warn_of_overlap("val", validation, contents[len(corpus.examples) :], corpus.examples)
         log.info(
@@ -140,6 +162,13 @@ def train(
         served = resident(served, len(examples), device)
         Trainer(model.to(device), corpus, validation, served, run, progress, mix.sets).train(state)
     return run
+
+
+def _is_model(name: str | Path) -> bool:
+    try:
+        return bool(find_model(name))
+    except CaptionError:
+        return False
 
 
 def run_settings(request: Request, last: Checkpoint | None, source: Checkpoint | None) -> Settings:

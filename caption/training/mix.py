@@ -12,6 +12,7 @@ from caption.config.keywords import Reading
 from caption.config.settings import Settings
 from caption.data.dataset import Dataset, Example
 from caption.data.inputs import Data, open_data
+from caption.data.matching import joint_naming
 from caption.errors import CaptionError, warn
 from caption.features.precomputed.files import Item
 from caption.features.precomputed.store import Store
@@ -84,13 +85,18 @@ class DataMix:
         """The number of validation images of each, where there are several."""
         return {part.name: len(part.validation) for part in self.parts if len(self.parts) > 1}
 
-    def precomputed(self, features: Paths, skip: bool) -> Precomputed:
+    def precomputed(
+        self, features: Paths, skip: bool, cache: str | Path | None = None, trained: str = ""
+    ) -> Precomputed:
+        """`trained` is the naming of a run that goes on."""
         paths = _each("--features", features, len(self.parts))
-        stores = {path: Store(path) for path in dict.fromkeys(paths)}
+        stores = {path: Store(path, cache) for path in dict.fromkeys(paths)}
         items: dict[Path, Item] = {}
-        for part, path in zip(self.parts, paths, strict=True):
-            items |= stores[path].match([*part.training, *part.validation], skip)
-        return Precomputed(items)
+        for path, store in stores.items():
+            parts = [part for part, own in zip(self.parts, paths, strict=True) if own == path]
+            store.choose([one for part in parts for one in part.dataset.examples], trained)
+            items |= store.match([one for part in parts for one in (*part.training, *part.validation)], skip)
+        return Precomputed(items, joint_naming(store.naming for store in stores.values()))
 
     def usable(self, supply: FeatureSource, skip: bool) -> "DataMix":
         good = {example.path for example in supply.usable([*self.training, *self.validation], skip)}

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from caption.base import ranks
+from caption.base.atomic import newest
 from caption.config.options import flag
 from caption.config.settings import Settings
 from caption.errors import CaptionError, warn
 from caption.inference.captioner import Captioner
 from caption.inference.checkpoint import Checkpoint, read_checkpoint
-from caption.inference.saved import stored_settings
+from caption.inference.saved import stored_origin, stored_settings
 from caption.training.corpus import Corpus
+from caption.training.identity import Identity
 from caption.training.objective import Likelihood, Objective
 from caption.training.run import Progress, Run, stored_training
 from caption.training.selfcritical import SelfCritical
@@ -77,16 +79,14 @@ def checkpoint_to_resume(run: Run, resume: bool, overwrite: bool) -> Checkpoint 
 def more_to_do(last: Checkpoint, settings: Settings, run: Run) -> bool:
     """Whether a run has anything left to do. Settings that would make it another run are refused."""
     stored, (progress, _) = stored_settings(last), stored_training(last)
-    before, now = asdict(stored), asdict(settings)
-    free = MAY_CHANGE.copy()
+    now, free = asdict(settings), MAY_CHANGE.copy()
     for name in list(PHASES)[: list(PHASES).index(progress.phase)]:  # these are over, and cannot be redone
         free -= {PHASES[name].epochs, PHASES[name].learning_rate}
-    for name, value in now.items():
-        if value != before.get(name) and name not in free:
-            raise CaptionError(
-                f"{run.folder} was started with {flag(name)} {before.get(name)} and is in its {progress.phase} "
-                f"phase, so it cannot resume with {value}. Leave that setting out, or start a new run with --init."
-            )
+    if cause := Identity.of(stored, stored_origin(last)).difference(Identity(now, {}), free):
+        raise CaptionError(
+            f"{run.folder} {cause}, and is in its {progress.phase} phase. "
+            "Leave that setting out, or start a new run with --init."
+        )
     budget = PHASES[progress.phase].epochs
     later = set(phases_left(progress, settings)) - {progress.phase}
     if later and now[budget] < progress.validated:
@@ -100,6 +100,10 @@ def finished(last: Checkpoint, settings: Settings, run: Run) -> bool:
     """If it is, say so, and bring its records up to date."""
     if more_to_do(last, settings, run):
         return False
+    if not newest(run.best).exists():
+        raise CaptionError(
+            f"{run.folder} has finished, but has lost its {run.best.name}. Train it again with --overwrite."
+        )
     stored, (progress, _) = stored_settings(last), stored_training(last)
     budget = PHASES[progress.phase].epochs
     if ranks.rank() == 0:

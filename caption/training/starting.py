@@ -32,6 +32,7 @@ from caption.model.decoders.aligned import Aligned
 from caption.text.vectors import read_vectors
 from caption.text.vocabulary import END, Vocabulary
 from caption.training.corpus import Corpus
+from caption.training.identity import start_digests
 
 log = logging.getLogger(__name__)
 COPIES = 4  # of each weight in training, at the least: itself, its gradient, and the optimiser's two moments
@@ -140,7 +141,7 @@ def new_origin(model: Captioner, preset: str, source: Checkpoint | None) -> Orig
         version=__version__,
         preset=preset,
         init=model_name(source.path) if source else "",
-        init_digest=source.checksum[:24] if source else "",
+        **start_digests(model.settings, source),
         encoder_revision=backbone.revision or earlier.encoder_revision,
         encoder_digest=model.encoder.digest() if backbone.fetched else "",
         contents=earlier.contents,

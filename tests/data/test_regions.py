@@ -73,6 +73,9 @@ def test_coco(tmp_path):
     ("text", "expected"),
     [
         ("a baby elephant and a baby", {"elephant": 2, "person": 5}),
+        ("an orange beside a bus", {"orange": 1, "bus": 4}),
+        ("an orange, a bus", {"orange": 1, "bus": 3}),
+        ("an orange and white bus", {"bus": 4}),
         ("an orange bus and two oranges", {"bus": 2, "orange": 5}),
         ("teddy bears by the bus stop", {"teddy bear": 0}),
         ("children with knives and hot-dogs", {"person": 0, "knife": 2, "hot dog": 4}),

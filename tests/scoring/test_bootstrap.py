@@ -88,3 +88,16 @@ def test_holms_correction():
     assert adjusted([{"cider": p} for p in (0.04, 0.01, 0.03)]) == pytest.approx([0.06, 0.03, 0.06])
     assert adjusted([{"cider": 0.01, "a": 0.02, "b": 0.9}]) == pytest.approx([0.02, 0.04, 0.9])
     assert adjusted([{"cider": 0.5, "a": 0.02, "b": 0.9}]) == pytest.approx([0.75, 0.08, 0.9])
+
+
+@pytest.mark.parametrize(("seeds", "models"), [(1, 5), (1, 200), (2, 5), (3, 30)])
+def test_a_plain_difference_is_significant_however_many_models_there_are(seeds, models):
+    chance = np.random.default_rng(0)
+    references = [[" ".join(f"w{n}" for n in chance.integers(50, size=8))] for _ in range(200)]
+    half = [" ".join(own.split()[: chance.integers(2, 9)]) for (own,) in references]
+    good = [image_statistics([*half[:seed], "x", *half[seed + 1 :]], references) for seed in range(seeds)]
+    plain = paired_test(good, [image_statistics(["a"] * 200, references)] * seeds)
+    tests = corrected(
+        [plain, *[dict.fromkeys(plain, (0, 0, 0, 1.0))] * (models * (models - 1) // 2 - 1)], "cider"
+    )
+    assert tests[0]["bleu1"][3] < 0.05 and tests[0]["cider"][3] < 0.05

@@ -15,6 +15,7 @@ import caption
 from caption.analysis.correctness import Judging
 from caption.data.regions import find_regions
 from caption.data.regions.coco_words import CATEGORIES, first_namings
+from caption.features.extraction import LiveFeatures
 from caption.scoring.attention import Target
 from caption.scoring.tallies import Resampled, Tallies
 from caption.text.vocabulary import Vocabulary
@@ -148,3 +149,21 @@ def test_posteriors_reach_every_output_and_never_share_a_column_with_priors(
     table = (tmp_path / "report.html").read_text().partition("Does the posterior")[2].partition("</table>")[0]
     assert "marginal, on things" in table and "soft, on" not in table
     drive(tmp_path / "report.html")
+
+
+def test_deletions_that_share_a_pass_equal_a_pass_for_each_word(runs, scenes):
+    model, data = caption.load(runs["soft"], "cpu"), caption.read_dataset(scenes)
+    examples = data.splits["test"]
+    judging = Judging(
+        model, examples, LiveFeatures(model.encoder, [one.path for one in examples]), "expectation"
+    )
+    namings = list(judging.namings(map(find_regions(data, "test").mentions, examples)))
+    for one, falls in zip(namings, judging.deletions(namings), strict=True):
+        for kind in ("", "random_"):
+            cells, values = judging._blanked(one, kind), judging.features.annotations([one.image])
+            assert kind or set(cells) == set(one.maps[""].argsort()[-2:])
+            values.flatten(1, 2)[0, list(cells)] = 0
+            (after,) = model.forced_decode(values, [[one.caption]], "expectation")
+            assert falls[f"{kind}deletion"] == pytest.approx(
+                one.log_prob - after.word_log_probs[one.position], abs=1e-4
+            )

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 from support import TINY, flags, weights
 
@@ -162,7 +163,7 @@ def test_outputs_mirror_the_inputs_folders_and_overlays_are_not_captioned(run, r
     for _ in range(2):
         command = ("describe", tmp_path / "a", tmp_path / "b", "--model", runs["soft"], "--max-length", 1)
         assert len(run(*command, "--text", tmp_path / "out", "--overlay", tmp_path).out.splitlines()) == 3
-    assert {path.relative_to(tmp_path / "out").as_posix() for path in snapshot(tmp_path / "out")} == {
+    assert {path.relative_to(tmp_path / "out").as_posix() for path in (tmp_path / "out").rglob("*.txt")} == {
         *("a/1.txt", "b/1.png.txt", "b/1.jpg.txt")
     }
 
@@ -217,7 +218,7 @@ def test_a_file_that_a_reader_holds_as_on_windows_does_not_end_the_run(
 
     scores = iter(range(9))
     monkeypatch.setattr(
-        "caption.training.validation.score_captions", lambda *_: {"cider": next(scores), "bleu4": 0}
+        "caption.training.monitor.score_captions", lambda *_: {"cider": next(scores), "bleu4": 0}
     )
     with monkeypatch.context() as patch, pytest.warns(CaptionWarning, match="Another program has .* open"):
         patch.setattr(Path, "replace", refusing)
@@ -231,3 +232,47 @@ def test_a_file_that_a_reader_holds_as_on_windows_does_not_end_the_run(
     caption.train(scenes, tmp_path, resume=True)
     assert not list(tmp_path.glob("*waiting*")) and weights(tmp_path)[key].equal(weights(runs["soft"])[key])
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["epoch"] == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "option"),
+    [key for key in OUTPUTS if key[0].split()[0] not in ("train", "demo")][:9],
+    ids=lambda one: one.split()[0],
+)
+def test_overwrite_replaces_an_edited_output_but_never_an_input(command, option, home, tmp_path):
+    value = tmp_path / "out" / output_name(command, option)
+    victim = Path(OUTPUTS[command, option][0].format(value))
+    assert attempt(command, option, value, home) == 0
+    victim.write_bytes(edited := victim.read_bytes() + b"mine")
+    attempt(command, option, value, home)
+    assert victim.read_bytes() == edited
+    assert attempt(f"{command} --overwrite", option, value, home) == 0 and victim.read_bytes() != edited
+    for name, source in home.items():
+        if f"{{{name}}}" in command:
+            victim.unlink()
+            victim.symlink_to(source)
+            before = snapshot(tmp_path)
+            assert (
+                attempt(f"{command} --overwrite", option, value, home) == 1 and snapshot(tmp_path) == before
+            )
+
+
+def test_a_users_file_that_looks_like_an_output_is_kept(run, runs, scenes, tmp_path):
+    photo, model = scenes / "images/test-00000.png", ("--model", runs["soft"])
+    (tmp_path / "a.csv").write_bytes(b"image,caption\r\na.jpg,a dog\r\n")
+    Figure().savefig(tmp_path / "a.pdf")
+    assert "--overwrite" in run("describe", photo, *model, "--csv", tmp_path / "a.csv", code=1).err
+    assert "--overwrite" in run("figure", photo, *model, "--out", tmp_path / "a.pdf", code=1).err
+    data = shutil.copytree(scenes, tmp_path / "data")
+    (data / "more.json").write_text("[]")
+    for given, name in ((data, "more.json"), (data / "captions.jsonl", "regions.json")):
+        assert (
+            "inputs"
+            in run("eval", runs["soft"], "--data", given, "--output", data / name, "--overwrite", code=1).err
+        )
+
+
+def test_a_report_of_one_model_leaves_no_earlier_differences(runs, scenes, tmp_path):
+    for models, left in ((list(runs.values()), 3), ([runs["soft"]], 0)):
+        caption.compare(models, scenes, tmp_path / "a.html", limit=2, deletion=False)
+        assert len(list(tmp_path.glob("a.differences.*"))) == left

@@ -130,7 +130,7 @@ def test_resuming_on_other_data_is_refused(change, runs, scenes, tmp_path):
 
 def test_more_epochs_of_a_phase_that_is_over_are_refused(scenes, tmp_path):
     run = caption.train(scenes, tmp_path, **TINY | {"epochs": 1, "scst_epochs": 1, "limit": 4})
-    with pytest.raises(CaptionError, match="--epochs 1 .*self-critical"):
+    with pytest.raises(CaptionError, match="--epochs 1, not 2.*self-critical"):
         caption.train(scenes, tmp_path, resume=True, epochs=2, scst_epochs=2)
     assert json.loads(run.settings.read_text())["epochs"] == 1
 

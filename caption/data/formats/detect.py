@@ -21,6 +21,10 @@ def read_file(path: Path, wanted: ColumnNames, encoding: str | None, need_images
     suffix = path.suffix.lower()
     if encoding and suffix in (".parquet", *sheets.SUFFIXES):
         warn(f"No effect from --encoding: {path} is not a text file.")
+    if suffix in (".arrow", ".feather"):
+        raise CaptionError(
+            f"{path} is Arrow, which is not read. Save the data set as Parquet, as `to_parquet` does."
+        )
     if suffix == ".parquet":
         listing = parquet.read(path, wanted, need_images)
     elif suffix in sheets.SUFFIXES:

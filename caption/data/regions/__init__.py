@@ -1,5 +1,6 @@
 """The image regions that reference captions name, for measuring whether attention looks at them."""
 
+from pathlib import Path
 from typing import Protocol
 
 from caption.data.dataset import Dataset, Example
@@ -36,3 +37,12 @@ def find_regions(dataset: Dataset, split: str, shape: str = "box") -> Regions | 
     return (
         find_scenes(folder, examples) or find_coco(folder, examples, shape) or find_entities(folder, examples)
     )
+
+
+def region_files(dataset: Dataset) -> list[Path]:
+    """Those that `find_regions` may read."""
+    folder = dataset.source if dataset.source.is_dir() else dataset.source.parent
+    patterns = ("regions.json", "instances_*.json", "annotations/instances_*.json")
+    entities = find_entities(folder, dataset.examples)
+    own = (file for example in dataset.examples if entities for file in entities.files(example) or ())
+    return [*sorted(file for pattern in patterns for file in folder.glob(pattern)), *own]

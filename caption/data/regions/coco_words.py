@@ -103,18 +103,42 @@ _OTHER_THINGS = (
 )
 _MODIFIERS = {"baby", "adult", "male", "female", "mother", "passenger", "cowboy"}  # as in "baby elephant"
 _MODIFIED = {"elephant", "giraffe", "zebra", "animal", "hat", "boot"}
+# After one of these, "orange" is the fruit and not the colour. Commas are gone by then, so lists count too.
 _AFTER_FRUIT = {
-    "on",
-    "in",
-    "with",
-    "is",
-    "sits",
-    "sitting",
-    "next",
-    "that",
-    "slice",
-    "slices",
-}  # not the colour
+    *(
+        "on",
+        "in",
+        "with",
+        "next",
+        "beside",
+        "near",
+        "by",
+        "at",
+        "under",
+        "behind",
+        "inside",
+        "atop",
+        "from",
+        "for",
+    ),
+    *(
+        "is",
+        "are",
+        "sits",
+        "sit",
+        "sitting",
+        "lies",
+        "lying",
+        "cut",
+        "that",
+        "slice",
+        "slices",
+        "a",
+        "an",
+        "the",
+    ),
+    *("some", "two", "three", "apple", "apples", "banana", "bananas", "grapes", "pear", "lemon"),
+}
 _IRREGULAR = {  # the plurals that a stemmer does not know
     **{"people": "person", "children": "child", "geese": "goose", "mice": "mouse", "oxen": "ox"},
     **{"knives": "knife", "calves": "calf", "buses": "bus", "busses": "bus", "tvs": "tv"},
@@ -153,7 +177,10 @@ def _describes_next(phrase: Sequence[str], rest: Sequence[str], phrases: dict[Ph
     if not rest or len(phrase) > 1:
         return False
     if phrase[0] == "orange":
-        return rest[0] not in _AFTER_FRUIT
+        after = (
+            rest[1:] if rest[0] in ("and", "or") else rest
+        )  # "an orange and a cup", "an orange and white cat"
+        return bool(after) and after[0] not in _AFTER_FRUIT
     following = _key(rest[:1])
     return phrase[0] in _MODIFIERS and (following in phrases or any(following in _keys(w) for w in _MODIFIED))
 

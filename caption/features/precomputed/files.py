@@ -1,15 +1,12 @@
-"""One image's features in each kind of file. Opening one reads no more than its header and first values."""
+"""One image's features, and the files that hold one image each. Opening one reads only its header."""
 
-import base64
 import contextlib
 import hashlib
-import mmap
-import re
+import math
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -17,33 +14,35 @@ import numpy as np
 import safetensors
 
 from caption.errors import CaptionError
+from caption.features.cache import stamp
 
 Arrays = dict[str, np.ndarray]
 SUFFIXES = (".npy", ".npz", ".safetensors")
 VALUES = ("feat", "z", "features", "x")
 BOXES = ("boxes", "bbox", "box")
-_HEAD = 4096  # bytes of the values that stand for them all in a digest
-_FIELDS = re.compile(rb'(?:\xef\xbb\xbf)?"?([^\t\n"]+)"?\t' + rb'"?(\d+)(?:\.0*)?"?\t' * 3)
-_OPENING = re.compile(rb"\"?(?:b')?")  # Python 3's csv module wraps bytes in b'...'
-_LAYOUT = "image_id, image_w, image_h, num_boxes, boxes and features, with tabs between"
+_BESIDE = (*BOXES, "size", "image_w", "image_h", "num_boxes")
+_HEAD = 4096  # bytes
 
 
 @dataclass(frozen=True)
 class Item:
     where: str
-    shape: tuple[int, ...]  # as stored
-    digest: bytes
+    shape: tuple[int, ...]  # as stored, less any padding
+    digest: bytes  # of its first values; of them all, once a Store has checked it
     load: Callable[
         [], Arrays
-    ]  # `values`; perhaps `boxes` [L, 4] and `size`, the width and height that those are in
+    ]  # `values`; perhaps `boxes` [L, 4], and the `size` of the image that those are in
+    stamp: bytes = b""  # changes whenever its file does
+    head: bytes = b""  # after that check, the digest of its first values, which earlier releases recorded
+    unread: tuple[str, ...] = ()  # the arrays or columns that lie beside it
 
     def read(self) -> Arrays:
-        with _reading(self.where):
+        with reading(self.where):
             return self.load()
 
 
 @contextlib.contextmanager
-def _reading(where: object) -> Iterator[None]:
+def reading(where: object) -> Iterator[None]:
     try:
         yield
     except (
@@ -57,75 +56,35 @@ def _reading(where: object) -> Iterator[None]:
         raise CaptionError(f"Cannot read the features in {where}: {str(error)[:200]}") from error
 
 
-def _digest(head: bytes) -> bytes:
-    return hashlib.sha256(head).digest()[:16]
-
-
-def tsv_items(path: Path) -> Iterator[tuple[str, Callable[[], Item]]]:
-    """The rows of a bottom-up TSV, by their ids. Their lengths follow from their headers, so little is read."""
-    with _reading(path), path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    start = line = width = 0
-    while start < len(data):
-        line += 1
-        fields = _FIELDS.match(data[start : start + 1000])
-        if fields is None:
-            end = _line_end(data, start)
-            if data[start:end].strip() and not (line == 1 and b"image_id" in data[start:end]):
-                raise CaptionError(f"{path}, line {line}, is not a row of features: {_LAYOUT}.")
-            start = end + 1
-            continue
-        count, boxes = int(fields[4]), _opened(data, start + fields.end())
-        between = data.find(b"\t", boxes)
-        values = _opened(data, between + 1)
-        end = values + 4 * -(-4 * count * width // 3)
-        if not (width and re.fullmatch(rb"[^\t\r\n]+[\r\n]", data[max(values, end - 1000) : end + 1])):
-            end = _line_end(data, values)
-        tail = data[max(values, end - 8) : end]
-        size = (end - values - len(tail) + len(tail.rstrip(b"\r\t'\"= "))) * 3 // 4
-        if not count or between < 0 or size <= 0 or size % (4 * count):
-            raise CaptionError(
-                f"{path}, line {line}, is cut short, or does not hold {count} vectors of float32."
-            )
-        width = size // (4 * count)
-        spans = (slice(boxes, between), slice(values, end))
-        load = partial(_tsv_row, data, spans, count, (int(fields[2]), int(fields[3])))
-        head = _digest(data[values : min(end, values + _HEAD)])
-        yield (
-            fields[1].decode(errors="replace").strip(),
-            partial(Item, f"{path}, line {line}", (count, width), head, load),
-        )
-        start = _line_end(data, end) + 1
-
-
-def _opened(data: mmap.mmap, start: int) -> int:
-    """Where the base64 of the field at `start` begins."""
-    opening = _OPENING.match(data[start : start + 3])
-    return start + (opening.end() if opening else 0)
-
-
-def _line_end(data: mmap.mmap, start: int) -> int:
-    end = data.find(b"\n", start)
-    return len(data) if end < 0 else end
-
-
-def _tsv_row(data: mmap.mmap, spans: tuple[slice, slice], count: int, size: tuple[int, int]) -> Arrays:
-    boxes, values = (np.frombuffer(base64.b64decode(data[span]), "<f4") for span in spans)
-    return {"values": values.reshape(count, -1), "boxes": boxes.reshape(count, 4), "size": np.array(size)}
+def head_digest(head: bytes) -> bytes:
+    return hashlib.sha256(head[:_HEAD]).digest()[:16]
 
 
 def file_item(path: Path, boxes: Path | None = None) -> Item:
     """`boxes` is a .npy file that holds them apart, as in ImageCaptioning.pytorch."""
-    with _reading(path):
-        shape, head, load = {".npy": _npy, ".npz": _npz, ".safetensors": _safetensors}[path.suffix.lower()](
-            path
-        )
-    return Item(
-        str(path), shape, _digest(head), load if boxes is None else lambda: load() | {"boxes": np.load(boxes)}
-    )
+    with reading(path):
+        shape, head, names, get = _OPENERS[path.suffix.lower()](path)
+        count = int(get(["num_boxes"])[0].item()) if "num_boxes" in names else None
+        if count is not None and (len(shape) < 2 or not 0 <= count <= shape[-2] == math.prod(shape[:-1])):
+            raise ValueError(f"its num_boxes is {count}, but its vectors have the shape {list(shape)}.")
+    keys = {"values": _values_among(names)} | dict([("boxes", name) for name in BOXES if name in names][:1])
+    sizes = [name for name in ("size", "image_w", "image_h") if name in names]
+
+    def load() -> Arrays:
+        found = get([*keys.values(), *sizes])
+        arrays = dict(zip(keys, found, strict=False)) | ({} if boxes is None else {"boxes": np.load(boxes)})
+        if count is not None:  # the rest is padding
+            arrays = {key: array.reshape(-1, array.shape[-1])[:count] for key, array in arrays.items()}
+        return arrays | ({"size": np.hstack(found[len(keys) :])[:2]} if sizes else {})
+
+    unread = tuple(name for name in names if name not in (*keys.values(), *sizes, "num_boxes"))
+    stamps = b"".join(stamp(file) for file in (path, boxes) if file)
+    real = shape if count is None else (count, shape[-1])
+    return Item(str(path), real, head_digest(head), load, stamps, unread=unread)
 
 
-Opened = tuple[tuple[int, ...], bytes, Callable[[], Arrays]]
+# The vectors' shape and first bytes, the names of the arrays, and a function that reads some of them.
+Opened = tuple[tuple[int, ...], bytes, list[str], Callable[[list[str]], list[np.ndarray]]]
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bytes]:
@@ -140,45 +99,37 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bytes]:
 
 def _npy(path: Path) -> Opened:
     with path.open("rb") as file:
-        return *_header(file), lambda: {"values": np.load(path, mmap_mode="r")}
+        return *_header(file), [VALUES[0]], lambda _: [np.load(path)]
 
 
 def _npz(path: Path) -> Opened:
-    def load() -> Arrays:
+    def get(wanted: list[str]) -> list[np.ndarray]:
         with np.load(path) as file:
-            return _named(file.files, file.__getitem__)
+            return [file[name] for name in wanted]
 
     with zipfile.ZipFile(path) as archive:
-        name = _values_among([name.removesuffix(".npy") for name in archive.namelist()])
-        with archive.open(f"{name}.npy") as file:
-            return *_header(file), load
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+        with archive.open(f"{_values_among(names)}.npy") as file:
+            return *_header(file), names, get
 
 
 def _safetensors(path: Path) -> Opened:
-    def load() -> Arrays:
+    def get(wanted: list[str]) -> list[np.ndarray]:
         with safetensors.safe_open(path, "pt") as file:
-            return _named(file.keys(), lambda name: file.get_tensor(name).float().numpy())
+            return [file.get_tensor(name).float().numpy() for name in wanted]
 
     with safetensors.safe_open(path, "pt") as file:
         values = file.get_slice(_values_among(file.keys()))
         shape = tuple(values.get_shape())
-        return shape, values[:1].float().numpy().tobytes()[:_HEAD] if shape else b"", load
+        return shape, values[:1].float().numpy().tobytes() if all(shape or [0]) else b"", file.keys(), get
+
+
+_OPENERS = {".npy": _npy, ".npz": _npz, ".safetensors": _safetensors}
 
 
 def _values_among(names: Collection[str]) -> str:
-    others = [name for name in names if name not in (*BOXES, "size", "image_w", "image_h")]
+    others = [name for name in names if name not in _BESIDE]
     found = [name for name in VALUES if name in names] or (others if len(others) == 1 else [])
     if not found:
         raise ValueError(f"it holds {', '.join(names)}. Name the vectors one of: {', '.join(VALUES)}.")
     return found[0]
-
-
-def _named(names: Collection[str], get: Callable[[str], np.ndarray]) -> Arrays:
-    arrays = {"values": get(_values_among(names))}
-    if boxes := [name for name in BOXES if name in names]:
-        arrays["boxes"] = get(boxes[0])
-    if "size" in names:
-        arrays["size"] = get("size")
-    elif "image_w" in names and "image_h" in names:
-        arrays["size"] = np.array([get("image_w"), get("image_h")])
-    return arrays

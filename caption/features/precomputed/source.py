@@ -1,7 +1,9 @@
 """Precomputed features as annotations. L regions, or a grid of R rows and C columns, of D channels."""
 
+import hashlib
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from caption.base.maps import WHOLE, Layout
 from caption.errors import CaptionError, warn
-from caption.features.precomputed.files import Arrays, Item
+from caption.features.precomputed.files import Arrays, Item, reading
 from caption.model.annotations import Annotations
 
 
@@ -22,13 +24,40 @@ def _axes(item: Item) -> tuple[tuple[int, ...], bool]:
     shape = item.shape
     while len(shape) > 2 and shape[0] == 1:  # a batch of one
         shape = shape[1:]
-    if len(shape) not in (2, 3) or 0 in shape:
+    if len(shape) == 2 and not shape[0]:
+        raise CaptionError(f"{item.where} has no regions.")
+    first = len(shape) == 3 and shape[0] > shape[1] == shape[2]
+    unclear = len(shape) == 3 and not first and shape[0] != shape[1] and shape[2] < max(shape)
+    if len(shape) not in (2, 3) or 0 in shape or unclear:
         raise CaptionError(
             f"The features in {item.where} have the shape {list(item.shape)}. "
-            "Give [regions, channels] or [rows, columns, channels]."
+            "Give [regions, channels] or [rows, columns, channels], with the channels last."
         )
-    first = len(shape) == 3 and shape[0] > shape[1] == shape[2]
     return ((*shape[1:], shape[0]) if first else shape), first
+
+
+def checked_digest(item: Item) -> bytes:
+    """Of all its numbers, which must be finite and of a shape that can be read."""
+    _axes(item)
+    arrays, digest = item.read(), hashlib.sha256(ascii(item.shape).encode())
+    for name in sorted(arrays):
+        with reading(item.where):
+            numbers = np.ascontiguousarray(arrays[name], np.float32)
+        if not np.isfinite(numbers).all():
+            raise CaptionError(f"The {name} in {item.where} are not all finite numbers.")
+        digest.update(numbers.data)
+    return digest.digest()[:16]
+
+
+def described(items: Collection[Item]) -> str:
+    """What was read, in words."""
+    shapes = {_axes(item)[0] for item in items}
+    (first, *others), counts = sorted(shapes), sorted({math.prod(shape[:-1]) for shape in shapes})
+    if len(first) == 3 and not others:
+        return "a grid of {} x {} cells of width {}".format(*first)
+    regions = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
+    boxes = "with" if len(first) == 3 or "boxes" in next(iter(items)).read() else "without"
+    return f"{regions} regions of width {first[-1]}, {boxes} boxes"
 
 
 def common_width(items: Iterable[Item], wanted: int | None = None) -> int:
@@ -72,8 +101,6 @@ class PrecomputedFeatures:
         (shape, first), arrays = _axes(item), item.read()
         values = np.array(arrays["values"], np.float32)
         values = np.moveaxis(values.reshape(-1, *shape[:2]), 0, -1) if first else values.reshape(shape)
-        if not np.isfinite(values).all():
-            raise CaptionError(f"The features in {item.where} are not all finite numbers.")
         boxes = Layout.of_grid(*shape[:2]).boxes if len(shape) == 3 else self._boxes(index, arrays, shape[0])
         return torch.from_numpy(values), torch.from_numpy(boxes).float()
 

@@ -64,6 +64,7 @@ class Monotonic(Window):
     """Luong's local-m: a square window that snakes down the grid in `scan_words` words, then stays."""
 
     Options = MonotonicOptions
+    needs_grid = True
 
     def __init__(self, settings: MonotonicOptions) -> None:
         super().__init__(settings)
@@ -84,7 +85,7 @@ class Predictive(Window):
     """
 
     Options = PredictiveOptions
-    timeless = True
+    timeless = needs_grid = True
 
     def __init__(self, settings: PredictiveOptions) -> None:
         super().__init__(settings)

@@ -25,6 +25,7 @@ class Sensor(Readout):
     Options = GlimpseOptions
     ignores = ("entropy_weight", "coverage")  # its entropy is fixed, and no gradient passes through its map
     modes = Reinforce.modes
+    needs_grid = True
 
     @classmethod
     def inner_parts(cls, settings: Any) -> list[type[Part]]:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from caption.config.parts import AlignedOptions
-from caption.config.registry import SCORES, used_settings
+from caption.config.registry import SCORES, decoding_parts, used_settings
 from caption.errors import CaptionError
 from caption.model.annotations import Annotations, Rows
 from caption.model.backend import Linear, backend
@@ -95,6 +95,11 @@ class Aligned(Luong):
     def check(cls, settings: Any) -> None:
         if SCORES.chosen(settings).same_width or not settings.annotation_size:
             raise CaptionError("--decoder aligned needs an --annotation-size, and a --score other than dot.")
+        if settings.training_locations and any(part.needs_grid for part in decoding_parts(settings)):
+            raise CaptionError(
+                "A local window or a glimpse needs the whole grid, and --decoder aligned trains on a few random "
+                "locations. Give --training-locations 0, or --window global."
+            )
         if not settings.direct and "direct" in used_settings(settings):
             raise CaptionError(
                 "--decoder aligned needs the --direct output, through which cells speak for words."

@@ -1,0 +1,222 @@
+"""No stale run or report passes for a new one, and no call disturbs its caller."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import TINY, flags, weights
+
+import caption
+from caption import CaptionError, CaptionWarning
+from caption.features.encoder import Encoder
+from caption.inference.checkpoint import read_checkpoint, write_checkpoint
+
+SMALL = TINY | {"epochs": 1, "limit": 3, "max_length": 4}
+TYPED = {"learning_rate": 0.01, "clip": 2.0, "dropout": 0.1, "patience": 2, "beam": 2, "ema_decay": 0.5}
+
+
+@pytest.fixture(scope="module")
+def finished(runs, scenes, tmp_path_factory):
+    home = tmp_path_factory.mktemp("finished")
+    shutil.copytree(scenes, home / "data")
+    shutil.copy(runs["soft"] / "best.safetensors", home / "start")
+    (home / "config.toml").write_text("warmup = 0.2")
+    caption.study(**arguments(home))
+    return home
+
+
+def arguments(home):
+    places = {
+        "data": home / "data",
+        "out": home / "study",
+        "init": home / "start",
+        "config": home / "config.toml",
+    }
+    return places | {"seeds": [0], "jobs": 1, "columns": ["cider"]} | SMALL | TYPED
+
+
+def recaption(home, split):
+    file = home / "data/captions.jsonl"
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    next(row for row in rows if row["split"] == split)["captions"][0] += " here"
+    file.write_text("\n".join(map(json.dumps, rows)))
+
+
+def restart(home):
+    saved = read_checkpoint(home / "start")
+    saved.tensors["decoder.vocabulary.bias"] += 1
+    write_checkpoint(home / "start", saved.facts, saved.tensors)
+
+
+def repaint(home, split):
+    Image.new("RGB", (64, 64), "red").save(home / f"data/images/{split}-00001.png")
+
+
+# Each change, and whether the run depends on it or only the report does.
+CHANGES = {
+    **{
+        f"{split} caption": (lambda home, _, split=split: recaption(home, split), split != "test")
+        for split in ("train", "val", "test")
+    },
+    **{
+        f"{split} image": (lambda home, _, split=split: repaint(home, split), split != "test")
+        for split in ("train", "val", "test")
+    },
+    **{
+        f"no {name}": (lambda _, given, name=name: given.pop(name), True)
+        for name in (*TYPED, "init", "config", "limit")
+    },
+    **{
+        f"other {name}": (lambda _, given, name=name: given.update({name: 2 * given[name]}), True)
+        for name in (*TYPED, "epochs")
+    },
+    "start": (lambda home, _: restart(home), True),
+    "config": (lambda home, _: (home / "config.toml").write_text("warmup = 0.3"), True),
+    "regions": (lambda home, _: (home / "data/regions.json").unlink(), False),
+    "no columns": (lambda _, given: given.pop("columns"), False),
+    "split": (lambda _, given: given.update(split="val"), False),
+    "table": (lambda home, _: (home / "study/report.md").unlink(), False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_study_redoes_what_depends_on_the_change_or_refuses(change, finished, tmp_path):
+    home = shutil.copytree(finished, tmp_path / "home")
+    given, (apply, of_the_run) = arguments(home), CHANGES[change]
+    last = home / "study/soft/seed0/last.safetensors"
+    before = last.read_bytes()
+    apply(home, given)
+    if not of_the_run:
+        assert caption.study(**given).report and last.read_bytes() == before
+        return
+    with pytest.raises(CaptionError, match="seed0 (was|did not) .*--overwrite"):
+        caption.study(**given)
+    assert last.read_bytes() == before
+    if random.Random(change).random() < 0.25:  # training again takes time, so a seeded few show it
+        assert caption.study(**given, overwrite=True).report and last.read_bytes() != before
+        assert caption.study(**given).report is None
+
+
+def test_what_has_no_bearing_leaves_a_study_up_to_date(finished, tmp_path):
+    home = shutil.copytree(finished, tmp_path / "moved")
+    assert caption.study(**arguments(home) | {"checkpoint_minutes": 1, "radius": 5}).report is None
+
+
+def test_a_run_that_has_lost_its_model_has_failed(finished, tmp_path):
+    home = shutil.copytree(finished, tmp_path / "home")
+    (home / "study/soft/seed0/best.safetensors").unlink()
+    with pytest.raises(CaptionError, match="(?s)1 of 2 runs failed.*seed 0: .*lost its best"):
+        caption.study(**arguments(home) | {"seeds": [0, 1]})
+    assert caption.study(**arguments(home) | {"seeds": [0, 1]}, overwrite=True).report.groups[0].seeds == [
+        0,
+        1,
+    ]
+
+
+def test_a_finished_run_is_not_taken_for_one_of_other_data_or_another_start(finished, tmp_path):
+    home = shutil.copytree(finished, tmp_path / "home")
+    resume = {"data": home / "data", "out": home / "study/soft/seed0", "resume": True, "init": home / "start"}
+    restart(home)
+    with pytest.raises(CaptionError, match="same --init"):
+        caption.train(**resume)
+    (home / "start").unlink()
+    with pytest.warns(CaptionWarning, match="has finished"):
+        caption.train(**resume)
+    recaption(home, "val")
+    with pytest.raises(CaptionError, match="other images or captions"):
+        caption.train(**resume)
+
+
+def test_word_vectors_are_part_of_a_runs_identity(scenes, tmp_path):
+    (vectors := tmp_path / "vectors.txt").write_text("a 1 2 3 4 5 6 7 8")
+    options = SMALL | {"seeds": [0], "word_vectors": str(vectors)}
+    caption.study(scenes, tmp_path / "study", **options)
+    vectors.write_text("a 8 7 6 5 4 3 2 1")
+    with pytest.raises(CaptionError, match="other --word-vectors"):
+        caption.study(scenes, tmp_path / "study", **options)
+
+
+def test_a_repeated_flag_is_used_or_refused(run, runs, scenes, tmp_path):
+    study = ("study", "--data", scenes, "--out", tmp_path, *flags(SMALL))
+    assert "--data is given twice" in run(*study, "--data", tmp_path, code=2).err
+    told = run(*study, "--seeds", 0, "--seeds", 1, "--jobs", 1, "--limit", 2).err
+    assert "2 runs of 1 recipes" in told and "--limit is given twice, so 2 takes the place of 3" in told
+    assert (
+        "--out is given twice"
+        in run("compare", runs["soft"], "--data", scenes, "--out", "a", "--out", "b", code=2).err
+    )
+
+
+def test_an_encoder_that_was_trained_by_hand_is_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr("caption.features.backbones.SmallCNN.fetched", True)
+    model = caption.create(["a dog"], encoder="small-cnn", min_count=1)
+    assert not any(name.startswith("encoder.") for name in model.contents()[1])
+    changed = next(model.encoder.parameters()).data.add_(1)
+    model.save(tmp_path / "best.safetensors")
+    assert weights(tmp_path, "best")["encoder.backbone.layers.0.0.weight"].equal(changed)
+
+
+def test_each_member_of_an_ensemble_reads_its_own_features(scenes):
+    photo, text = scenes / "images/test-00000.png", "a dog"
+    models = [caption.create([text], encoder="small-cnn", min_count=1, seed=seed).eval() for seed in range(2)]
+    assert len({Encoder.digest(model.encoder) for model in models}) == 2
+    mean = torch.stack([model(photo, text).log_probs.exp() for model in models]).mean(0)
+    torch.testing.assert_close(caption.Ensemble(models)(photo, text).log_probs.exp(), mean)
+
+
+def test_a_call_leaves_the_callers_generators_as_they_were(runs, scenes, tmp_path):
+    def states():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    before = states()
+    caption.create(["a dog"], encoder="small-cnn", min_count=1)
+    caption.train(scenes, tmp_path, **SMALL)
+    caption.evaluate(runs["hard"], scenes, mode="sample", limit=2, meteor=False)
+    assert states() == before
+
+
+@pytest.mark.parametrize("search", [{"mode": "sample"}, {"temperature": 1.0}, {"groups": 3}])
+def test_details_describe_the_caption_that_was_scored(search, runs, scenes):
+    result = caption.evaluate(runs["hard"], scenes, meteor=False, details=True, deletion=False, **search)
+    model = caption.load(runs["hard"])
+    for example, found, text in zip(result.examples, result.found, result.texts, strict=True):
+        rows = [
+            row for row in result.details.words if (row["image"], row["source"]) == (example.name, "model")
+        ]
+        total = sum(row["log_prob"] for row in rows)
+        assert total == pytest.approx(found.log_prob, abs=1e-4) if found.cut_off else total > found.log_prob
+        if "mode" not in search:
+            (forced,) = model.forced_decode(model.encode(example.path), [[text.split()]], "argmax")
+            np.testing.assert_allclose([row["log_prob"] for row in rows], forced.word_log_probs, atol=1e-4)
+
+
+def test_odd_values_give_a_result_or_a_clear_error(runs, scenes, tmp_path):
+    photo, model = scenes / "images/test-00000.png", caption.load(runs["soft"])
+    assert caption.figure(photo, model, words="all", width=1, attend="a red " * 11).get_size_inches()[0] == 1
+    assert model.describe(photo, temperature=1e-45)[0].text == model.describe(photo, beam=1)[0].text
+    with pytest.raises(CaptionError, match="list of seeds"):
+        caption.study(scenes, tmp_path, seeds=3)
+    assert list(caption.study(scenes, tmp_path, seeds=[0], vary={"dropout": 0.1}, **SMALL).runs) == [
+        "soft dropout=0.1"
+    ]
+    with pytest.warns(CaptionWarning, match="--diversity 0.*same search"):
+        model.describe(photo, groups=3, diversity=0)
+    with pytest.raises(CaptionError, match="needs the whole grid.*--training-locations 0"):
+        caption.train(tmp_path / "no data", tmp_path / "run", preset="general", window="local-p")
+
+
+@pytest.mark.parametrize("kind", ["siglip2", "vision-encoder-decoder"])
+def test_a_kind_of_encoder_that_is_not_supported_is_called_that(kind, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    parts = {"vision_config": sizes, "text_config": sizes | {"vocab_size": 9}}
+    if kind != "siglip2":
+        parts = {"encoder": sizes | {"model_type": "vit"}, "decoder": {"model_type": "gpt2"}}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | parts))
+    transformers.ViTImageProcessor().save_pretrained(tmp_path)
+    with pytest.raises(CaptionError, match="not supported"):
+        caption.create(["a dog"], encoder=str(tmp_path), pretrained=False, image_size=32)
