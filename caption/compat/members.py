@@ -110,8 +110,8 @@ def _backbones(module: Any) -> None:
 @_patches("features.pretrained")
 def _pretrained(module: Any) -> None:
     def fetching(init: Callable) -> Callable:
-        return lambda self, settings, fetch=None: init(
-            self, settings if fetch is None else settings.updated({"pretrained": fetch})
+        return lambda self, settings, fetch=None, **named: init(
+            self, settings if fetch is None else settings.updated({"pretrained": fetch}), **named
         )
 
     for owner in (module.TimmBackbone, module.HubBackbone):
@@ -122,9 +122,9 @@ def _pretrained(module: Any) -> None:
 def _search(module: Any) -> None:
     plain = module.search
 
-    def search(decoder: Any, annotations: Any, settings: Any, ops: Any = None) -> Any:
+    def search(decoder: Any, annotations: Any, settings: Any, ops: Any = None, **named: Any) -> Any:
         with (ops or module.backend()).active():
-            return plain(decoder, annotations, settings)
+            return plain(decoder, annotations, settings, **named)
 
     module.search = search
 

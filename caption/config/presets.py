@@ -60,6 +60,12 @@ ALIGNED: dict[str, Any] = {
     "dropout": 0.25,
 }
 
+GENERAL: dict[str, Any] = {**ALIGNED, "encoder": "google/siglip2-base-patch16-224", "epochs": 4}
+GENERAL_SOFT: dict[str, Any] = {
+    **{name: value for name, value in GENERAL.items() if name not in ("estimator", "entropy_weight", "feed")},
+    **{"readout": "soft", "input_feeding": False},
+}
+
 WIDE: dict[str, Any] = {"control": "expectation", "samples": 1, "dropout": 0.25, "epochs": 8}
 BEST: dict[str, Any] = {"epochs": 5, "scst_epochs": 3, "scst_learning_rate": 3e-4}
 DINOV2: dict[str, Any] = {
@@ -88,8 +94,10 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "none": ("no attention: every word reads the image's mean", {"readout": "none"}),
     "marginal": ("hard attention with the location summed out exactly", MARGINAL),
     "marginal-parallel": ("marginal, with all words attending at once", {**MARGINAL, "feed": "nothing"}),
-    "general": ("marginal attention on SigLIP, as in the bundled default model", {**ALIGNED, "epochs": 4}),
-    "best": ("general, then trained on CIDEr; the highest scores", {**ALIGNED, **BEST}),
+    "general": ("marginal attention on SigLIP2, as in the bundled default model", GENERAL),
+    "general-soft": ("general, but with soft attention", GENERAL_SOFT),
+    "general-hard": ("general, but with hard attention and REINFORCE", {**GENERAL_SOFT, **HARD}),
+    "best": ("general on the first SigLIP, then trained on CIDEr", {**ALIGNED, **BEST}),
     "dinov2": ("soft attention on DINOv2, then trained on CIDEr", {**LARGE, **DINOV2}),
     "luong-dot": ("Luong's decoder with the dot score", {**LUONG, "score": "dot"}),
     "luong-general": ("Luong's decoder with the bilinear score", {**LUONG, "score": "general"}),

@@ -108,6 +108,11 @@ def has_whole_lstm(device: torch.device) -> bool:
     return torch.allclose(whole_lstm(rows[None], (rows, rows), (weight, weight, bias))[0], plain, atol=1e-2)
 
 
+def version(tensor: Tensor) -> object:
+    """It changes whenever the tensor is changed in place, or given other data."""
+    return getattr(tensor, "_version", object()), tensor.data_ptr()
+
+
 def untouched(layer: nn.Module) -> bool:
     """Whether calling the layer does nothing but multiply by its weight, so that the call may be left out."""
     kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")

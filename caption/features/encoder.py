@@ -14,9 +14,12 @@ from caption.config.settings import EncoderSettings
 from caption.data.transform import Transform
 from caption.devices import autocast, out_of_memory, uses_bfloat16
 from caption.errors import CaptionError
+from caption.fast.frozen import FrozenBackend
 from caption.features.backbones import OWN, Backbone, OwnModule, SmallCNN, Statistics
 from caption.features.pretrained import HubBackbone, TimmBackbone
-from caption.model.backend import send
+from caption.features.siglip import Tower
+from caption.model.backend import PLAIN, Backend, send
+from caption.model.decoders.pooling import Pooling
 
 log = logging.getLogger(__name__)
 PIXEL_VERSION = 1  # part of the cache's key: raise it when the loader or the transform gives other pixels
@@ -29,9 +32,16 @@ class Encoder(nn.Module):
     at_once = 2**20  # images that `extract` gives the network; halved whenever memory runs out
 
     def __init__(
-        self, settings: EncoderSettings, fetch: bool = True, module: nn.Module | None = None
+        self,
+        settings: EncoderSettings,
+        fetch: bool = True,
+        module: nn.Module | None = None,
+        revision: str = "",
     ) -> None:
-        """`module` is a user's own network. It is copied, so that theirs is neither frozen nor trained."""
+        """`module` is a user's own network. It is copied, so that theirs is neither frozen nor trained.
+
+        `revision` is the commit at which to fetch an encoder from the model hub.
+        """
         super().__init__()
         self.settings = settings
         self.transform = Transform(settings.image_size, settings.fit)
@@ -42,12 +52,15 @@ class Encoder(nn.Module):
                 f"The encoder is a module of your own, {settings.encoder.removeprefix(OWN)}, and a model's file "
                 "holds no code. Give one in Python, as in caption.load(path, encoder=module)."
             )
+        elif fetch and revision and (kind := ENCODERS.chosen(settings)) in (TimmBackbone, HubBackbone):
+            self.backbone = kind(EncoderSettings.of(settings), revision=revision)
         else:
             self.backbone = ENCODERS.build(settings if fetch else settings.updated({"pretrained": False}))
         self.built_in = type(self.backbone) in (SmallCNN, TimmBackbone, HubBackbone)
         # A user's network may `view` its tensors, which needs the usual layout.
         self.layout = torch.channels_last if self.built_in else torch.preserve_format
         self.backbone.to(memory_format=self.layout)  # type: ignore[call-overload]
+        self._frozen = FrozenBackend()
         self.normalise_with(self.backbone.mean, self.backbone.std)
         self.eval().requires_grad_(False)
         self.shape = self._measure()  # R, C, D
@@ -67,7 +80,8 @@ class Encoder(nn.Module):
         if self.absent:
             return 0, 0, int(name.removeprefix(PRECOMPUTED))
         try:
-            found = self.backbone(torch.zeros(1, 3, size, size))
+            tower = isinstance(getattr(self.backbone, "network", None), Tower)  # it needs no image to tell
+            found = self.backbone(torch.zeros(0 if tower else 1, 3, size, size))
         except TypeError as error:
             raise CaptionError(
                 f"{name} is a kind of model that is not supported: it needs more than pixels."
@@ -122,9 +136,19 @@ class Encoder(nn.Module):
             log.info(f"Memory ran out, so the encoder goes on with {self.at_once} images at a time.")
 
     def _extract(self, pixels: Tensor) -> Tensor:
-        with autocast(self.mean.device, self.settings.encoder_precision):
+        with autocast(self.mean.device, self.settings.encoder_precision), self._backend().active():
             features = self(send(pixels, self.mean.device))
         return features.float().clamp(-HALF_MAX, HALF_MAX).half().contiguous()
+
+    def _backend(self) -> Backend:
+        """Only a frozen tower's weights can be kept in the form that a CPU multiplies fastest."""
+        frozen = self.mean.is_cpu and not any(weight.requires_grad for weight in self.parameters())
+        return self._frozen if frozen and self.built_in else PLAIN
+
+    def pooling(self) -> dict[str, Tensor]:
+        """The weights of a decoder's copy of its pooling head, if its name alone brings that head back."""
+        head = self.backbone.text_head() if self.backbone.fetched else None
+        return {} if head is None else {f"pooling.{name}": one for name, one in Pooling.weights(head).items()}
 
     def digest(self) -> str:
         """Of the weights alone, whatever names and order a library's version gives them."""

@@ -1,24 +1,24 @@
 """Image networks from timm and from Hugging Face."""
 
-import contextlib
 import functools
-import logging
 import math
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 
+from caption.base.textfile import read_json
 from caption.config.settings import EncoderSettings
 from caption.errors import CaptionError, unknown
+from caption.features import siglip
 from caption.features.backbones import Backbone
+from caption.features.hub import WEIGHTS, fetch_aloud, hub_file, pinned, vision_weights
 from caption.model.decoders.pooling import Pooling
 
 TIMM = r"^(hf[-_]hub:)?timm/"  # as the hub names timm's own models
-WEIGHTS = "model.safetensors"
-log = logging.getLogger(__name__)
 
 
 class TimmBackbone(Backbone):
@@ -29,7 +29,7 @@ class TimmBackbone(Backbone):
         normed = _may_lose_norm(re.sub(TIMM, "", settings.encoder), settings.stage)
         return super().uses(settings) - (set() if normed else {"final_norm"})
 
-    def __init__(self, settings: EncoderSettings) -> None:
+    def __init__(self, settings: EncoderSettings, *, revision: str = "") -> None:
         super().__init__(settings)
         fetch = settings.pretrained
         import timm
@@ -41,7 +41,9 @@ class TimmBackbone(Backbone):
             config = timm.models.get_pretrained_cfg(name)
         except RuntimeError as error:
             raise unknown("encoder", name, timm.list_pretrained(name.split(".")[0] + ".*")) from error
-        options = {"img_size": settings.image_size} if config and config.fixed_input_size else {}
+        options: dict[str, Any] = (
+            {"img_size": settings.image_size} if config and config.fixed_input_size else {}
+        )
 
         def create(pretrained: bool, normed: bool) -> Any:
             if normed:
@@ -61,13 +63,17 @@ class TimmBackbone(Backbone):
         if fetch or normed:
             try:
                 if fetch and config and config.hf_hub_id:
-                    _fetch_aloud(config.hf_hub_id.rstrip("/"))
+                    repository = config.hf_hub_id.rstrip("/")
+                    revision = revision and pinned(repository, revision)
+                    fetch_aloud(repository, revision)
+                    if revision:
+                        options["pretrained_cfg_overlay"] = {"hf_hub_id": f"{repository}@{revision}"}
                 self.network = create(fetch, normed)
             except Exception as error:
-                raise _unreachable(name, error) from error
+                raise unreachable(name, error) from error
         self.fetched = fetch
         if fetch and config and config.hf_hub_id:
-            self.revision = _revision(config.hf_hub_id.rstrip("/"), WEIGHTS)
+            self.revision = revision or _cached_revision(config.hf_hub_id.rstrip("/"))
         if config:
             self.mean, self.std = config.mean, config.std
         self.channels_last = "NHWC" in str(getattr(self.network, "output_fmt", ""))
@@ -90,47 +96,63 @@ class HubBackbone(Backbone):
     Options = EncoderSettings
     ignores = ("final_norm",)
 
-    def __init__(self, settings: EncoderSettings) -> None:
+    def __init__(self, settings: EncoderSettings, *, revision: str = "") -> None:
         super().__init__(settings)
-        fetch = settings.pretrained
         name = re.sub(r"^hf[-_]hub:", "", settings.encoder)
-        import transformers
-
-        transformers.logging.set_verbosity_error()
+        self.stage, self.fetched = settings.stage, settings.pretrained
         try:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            self.has_text = config.model_type == "siglip"
-            config = config.vision_config if self.has_text else config  # the text tower is never loaded
-            if fetch:
-                _fetch_aloud(name)
-            transformers.logging.disable_progress_bar()
-            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            if fetch:
-                network, loading = transformers.AutoModel.from_pretrained(
-                    name, config=config, trust_remote_code=False, output_loading_info=True
-                )
-                # What the checkpoint lacks, such as ViT's pooler, starts random: it would change the cache's key.
-                for key, weight in network.named_parameters():
-                    if key in loading["missing_keys"]:
-                        weight.data.zero_()
-                self.revision = _revision(name, "config.json")
-            else:
-                network = transformers.AutoModel.from_config(config, trust_remote_code=False)
+            commit = pinned(name, revision)
+            config = read_json(hub_file(name, "config.json", commit))
+            self.has_text = config.get("model_type") == "siglip" and self.stage == -1 and self.fetched
+            self.network: Any = self._tower(name, commit, config) or self._any_model(name, commit)
         except Exception as error:
-            raise _unreachable(name, error) from error
-        self.network = getattr(network, "vision_model", network).float()
-        self.mean, self.std = tuple(processor.image_mean), tuple(processor.image_std)
-        self.stage, self.fetched = settings.stage, fetch
-        self.has_text &= self.stage == -1 and fetch
+            raise unreachable(name, error) from error
+        self.revision = commit * self.fetched
         self.stages = list(next(m for m in self.network.modules() if isinstance(m, nn.ModuleList)))
         if not -len(self.stages) <= self.stage < len(self.stages):
             raise CaptionError(f"{name} has stages 0 to {len(self.stages) - 1}, so no --stage {self.stage}.")
         self.stages = self.stages[: self.stage % len(self.stages) + 1]
 
+    def _tower(self, name: str, commit: str, config: dict[str, Any]) -> nn.Module | None:
+        sizes = config.get("vision_config", {})
+        if not (self.has_text and sizes | siglip.USUAL == siglip.USUAL | sizes):
+            return None
+        weights, pixels = vision_weights(name, commit), hub_file(name, "preprocessor_config.json", commit)
+        if weights is None or not pixels.is_file():
+            return None
+        self.mean, self.std = (tuple(read_json(pixels)[key]) for key in ("image_mean", "image_std"))
+        return siglip.Tower(sizes, weights)
+
+    def _any_model(self, name: str, commit: str) -> nn.Module:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        source = {"revision": commit or "main", "trust_remote_code": False}
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        config = config.vision_config if config.model_type == "siglip" else config
+        if self.fetched:
+            fetch_aloud(name, commit)
+        transformers.logging.disable_progress_bar()
+        processor = transformers.AutoImageProcessor.from_pretrained(name, **source)
+        self.mean, self.std = tuple(processor.image_mean), tuple(processor.image_std)
+        if self.fetched:
+            network, loading = transformers.AutoModel.from_pretrained(
+                name, config=config, output_loading_info=True, **source
+            )
+            # What the checkpoint lacks, such as ViT's pooler, starts random: it would change the cache's key.
+            for key, weight in network.named_parameters():
+                if key in loading["missing_keys"]:
+                    weight.data.zero_()
+        else:
+            network = transformers.AutoModel.from_config(config, trust_remote_code=False)
+        return getattr(network, "vision_model", network).float()
+
     def text_head(self) -> nn.Module | None:
         return self.network.head if self.has_text and Pooling.fits(self.network.head) else None
 
     def forward(self, pixels: Tensor) -> Tensor:
+        if isinstance(self.network, siglip.Tower):
+            return self.network(pixels)
         config = self.network.config
         options: dict[str, Any] = {}
         resized = hasattr(config, "patch_size") and pixels.shape[-1] != getattr(config, "image_size", 0)
@@ -170,25 +192,8 @@ def _may_lose_norm(name: str, stage: int) -> bool:
         return True
 
 
-def _fetch_aloud(repository: str) -> None:
-    """Say what is about to be downloaded, and how large it is. The library that loads it reports any fault."""
-    import huggingface_hub as hub
-
-    if Path(repository).is_dir() or hub.try_to_load_from_cache(repository, WEIGHTS) is not None:
-        return
-    with contextlib.suppress(Exception):
-        size = hub.get_hf_file_metadata(hub.hf_hub_url(repository, WEIGHTS)).size
-        log.warning(
-            f"Fetching the encoder {repository}, {size / 1e6:,.0f} MB, once, into {hub.constants.HF_HUB_CACHE}"
-        )
-        hub.hf_hub_download(repository, WEIGHTS)
-
-
-def _revision(repository: str, file: str) -> str:
-    """The commit from which the hub's cache holds a model; nothing for a folder."""
-    from huggingface_hub import try_to_load_from_cache
-
-    found = None if Path(repository).is_dir() else try_to_load_from_cache(repository, file)
+def _cached_revision(repository: str) -> str:
+    found = try_to_load_from_cache(repository, WEIGHTS)
     return Path(found).parent.name if isinstance(found, str) else ""
 
 
@@ -201,7 +206,7 @@ def _near_models(name: str) -> list[str]:
     return near or ["a name in timm.list_pretrained()", "a Hugging Face OWNER/NAME", "small-cnn"]
 
 
-def _unreachable(name: str, error: Exception) -> CaptionError:
+def unreachable(name: str, error: Exception) -> CaptionError:
     cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
     if Path(name).is_dir() or isinstance(error, ValueError | TypeError):
         return CaptionError(

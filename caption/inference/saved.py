@@ -10,7 +10,7 @@ from torch import nn
 from caption.base.textfile import read_json
 from caption.config.formats import completed
 from caption.config.options import flag
-from caption.config.registry import DECODERS, MECHANISMS, ONCE_FREE, TABLES
+from caption.config.registry import DECODERS, MECHANISMS, ONCE_FREE, TABLES, used_settings
 from caption.config.settings import Settings, settings_from
 from caption.devices import own_generators, pick_device
 from caption.errors import CaptionError, warn
@@ -67,7 +67,8 @@ def stored_encoder(saved: Checkpoint, settings: Settings, module: nn.Module | No
     weights = saved.part("encoder.")
     if module is not None and not settings.encoder.startswith(OWN):
         raise CaptionError(f"{saved.path} was trained on {settings.encoder}. Leave out the encoder.")
-    encoder = Encoder(settings, fetch=not weights, module=module)
+    origin = stored_origin(saved)
+    encoder = Encoder(settings, not weights, module, origin.encoder_revision)
     if weights:
         try:
             encoder.load_state_dict(weights)
@@ -75,7 +76,6 @@ def stored_encoder(saved: Checkpoint, settings: Settings, module: nn.Module | No
             cause = " ".join(str(error).split())[:300]
             raise CaptionError(f"The encoder does not fit the weights in {saved.path}: {cause}") from error
     encoder.normalise_with(*saved.facts["pixel_statistics"])
-    origin = stored_origin(saved)
     if encoder.backbone.fetched and origin.encoder_digest and origin.encoder_digest != encoder.digest():
         then, now = (one or "unknown" for one in (origin.encoder_revision, encoder.backbone.revision))
         warn(
@@ -85,17 +85,29 @@ def stored_encoder(saved: Checkpoint, settings: Settings, module: nn.Module | No
     return encoder
 
 
+def stored_decoder(saved: Checkpoint, encoder: Encoder) -> dict[str, torch.Tensor]:
+    """Its weights. Those that an aligned decoder shares with a pretrained encoder are not in the file."""
+    weights = saved.part("decoder.")
+    return encoder.pooling() | weights if "lexicon.vectors" in weights else weights
+
+
 @own_generators()
 def restore_model(
     saved: Checkpoint, settings: Settings | None = None, module: nn.Module | None = None
 ) -> Captioner:
     settings = settings or stored_settings(saved)
     try:
-        vocabulary, weights = stored_vocabulary(saved), saved.part("decoder.")
-        encoder = stored_encoder(saved, settings, module)
-        with torch.device("meta"):  # the shapes are compared before a claimed width takes any memory
-            outline = DECODERS.build(settings, encoder.shape[2], len(vocabulary))
-        outline.load_state_dict({name: weight.to("meta") for name, weight in weights.items()})
+        vocabulary, encoder = stored_vocabulary(saved), stored_encoder(saved, settings, module)
+        weights, values = (
+            stored_decoder(saved, encoder),
+            [getattr(settings, one) for one in used_settings(settings)],
+        )
+        widest = max(encoder.shape[2], *(value for value in values if isinstance(value, int)), 0)
+        if widest * max(widest, len(vocabulary)) > sum(map(torch.numel, weights.values())):
+            # The file seems too small for the widths that it claims, so compare shapes before they take memory.
+            with torch.device("meta"):
+                outline = DECODERS.build(settings, encoder.shape[2], len(vocabulary))
+            outline.load_state_dict({name: weight.to("meta") for name, weight in weights.items()})
         model = Captioner(settings, vocabulary, encoder)
         model.decoder.load_state_dict(weights)
     except (KeyError, TypeError, RuntimeError) as error:

@@ -30,7 +30,14 @@ from caption.training.loop import Trainer
 from caption.training.mix import DataMix, Paths
 from caption.training.phases import checkpoint_to_resume, finished, more_to_do
 from caption.training.run import Progress, Run, stored_training
-from caption.training.starting import encoder_name, new_encoder, new_model, new_origin, start_from_text
+from caption.training.starting import (
+    encoder_name,
+    new_encoder,
+    new_model,
+    new_origin,
+    read_words,
+    start_from_text,
+)
 
 log = logging.getLogger(__name__)
 
@@ -152,13 +159,14 @@ def train(
             f"Training on {len(corpus.examples):,} images, {sum(map(len, corpus.words)):,} captions and "
             f"{len(model.vocabulary.words):,} words; validating on {len(validation):,} images; device {device}."
         )
+        texts = read_words(model, source, cache) if fresh else None  # it may fail, so before extraction
         served = feature_source.features(examples)
         if settings.smoothing and isinstance(served, PrecomputedFeatures) and not served.located:
             raise CaptionError(
                 "--smoothing needs to know where each vector lies, and these features have no boxes."
             )
         if fresh:
-            start_from_text(model, source, served, len(corpus.examples), cache)
+            start_from_text(model, source, served, len(corpus.examples), cache, texts)
         served = resident(served, len(examples), device)
         Trainer(model.to(device), corpus, validation, served, run, progress, mix.sets).train(state)
     return run

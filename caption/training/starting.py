@@ -22,6 +22,7 @@ from caption.inference.checkpoint import Checkpoint
 from caption.inference.origin import Origin
 from caption.inference.saved import (
     model_name,
+    stored_decoder,
     stored_encoder,
     stored_origin,
     stored_settings,
@@ -106,7 +107,7 @@ def _start_from_frequencies(corpus: Corpus, model: Captioner) -> None:
 
 
 def _copy_decoder(source: Checkpoint, model: Captioner) -> None:
-    given, own = source.part("decoder."), model.decoder.state_dict()
+    given, own = stored_decoder(source, model.encoder), model.decoder.state_dict()
     words = (len(stored_vocabulary(source)),), (len(model.vocabulary),)
     for name in given.keys() & own.keys():
         by_word = (given[name].shape[:1], own[name].shape[:1]) == words
@@ -149,18 +150,30 @@ def new_origin(model: Captioner, preset: str, source: Checkpoint | None) -> Orig
     )
 
 
+def read_words(model: Captioner, source: Checkpoint | None, cache: str | Path | None) -> torch.Tensor | None:
+    """The text tower's vectors of the words that an aligned decoder does not know yet."""
+    decoder, encoder, settings = model.decoder, model.encoder, model.settings
+    if not (isinstance(decoder, Aligned) and settings.text_start) or encoder.backbone.text_head() is None:
+        return None
+    words = model.vocabulary.words[
+        len(stored_vocabulary(source).words) if source and decoder.basis.any() else 0 :
+    ]
+    where = (encoder.mean.device, cache, model.origin.encoder_revision, settings.precision)
+    return text_vectors(settings.encoder, words, *where) if words else None
+
+
 def start_from_text(
     model: Captioner,
     source: Checkpoint | None,
     features: Features | None,
     images: int,
     cache: str | Path | None,
+    texts: torch.Tensor | None = None,
 ) -> None:
-    """A model that starts from an aligned `source` only looks up its new words."""
-    decoder, backbone, words = model.decoder, model.encoder.backbone, model.vocabulary.words
+    """A model that starts from an aligned `source` only names its new words. `texts` is from `read_words`."""
+    decoder, head = model.decoder, model.encoder.backbone.text_head()
     if not (isinstance(decoder, Aligned) and model.settings.text_start):
         return
-    head, device = backbone.text_head(), model.encoder.mean.device
     if head is None or features is None:
         cause = (
             "the pretrained last stage of SigLIP, base or large"
@@ -168,11 +181,10 @@ def start_from_text(
             else "images, which `caption.train` has"
         )
         warn(f"No effect from --text-start: it needs {cause}. The words' vectors are random.")
+    elif (texts := read_words(model, source, cache) if texts is None else texts) is None:
+        return
     elif source is not None and decoder.basis.any():
-        if new := words[len(stored_vocabulary(source).words) :]:
-            decoder.name_words(text_vectors(model.settings.encoder, new, device, cache))
+        decoder.name_words(texts)
     else:
         sample = Annotations.of(features.annotations(range(0, images, -(-images // SAMPLE))))
-        decoder.align(
-            text_vectors(model.settings.encoder, words, device, cache), head, sample.to("cpu", torch.float32)
-        )
+        decoder.align(texts, head, sample.to("cpu", torch.float32))

@@ -156,7 +156,7 @@ class Aligned(Luong):
         return functional.rms_norm(self.pooling(annotations), annotations.values.shape[2:])
 
     def thinned(self, annotations: Annotations) -> Annotations:
-        """Smoothed cells are much like their neighbours, so a few compute_loss nearly as much as all."""
+        """Smoothed cells are much like their neighbours, so a few teach nearly as much as all."""
         if annotations.mask is not None or not 0 < self.locations < annotations.values.shape[1]:
             return annotations
         annotations = annotations.to(self.gains.dtype)

@@ -50,22 +50,25 @@ class Pooling(nn.Module):
             4 * channels,
         )
 
-    @torch.no_grad()
     def copy(self, head: Any) -> None:
-        """From the module of transformers."""
-        attention, norm, mlp, heads = head.attention, head.layernorm, head.mlp, len(self.keys)
+        self.load_state_dict(self.weights(head))
+
+    @staticmethod
+    @torch.no_grad()
+    def weights(head: Any) -> dict[str, Tensor]:
+        """Its own, from the encoder's module."""
+        attention, norm, mlp, heads = head.attention, head.layernorm, head.mlp, head.attention.num_heads
         (query, key, value), (query_bias, _, value_bias) = (
             attention.in_proj_weight.chunk(3),
             attention.in_proj_bias.chunk(3),
         )
         probe = (query @ head.probe.flatten() + query_bias).view(heads, 1, -1)
-        found = {
+        return {
             "keys": (probe @ key.unflatten(0, (heads, -1)))[:, 0] / probe.shape[-1] ** 0.5,
             **{"values": value, "out": attention.out_proj.weight, "bias": attention.out_proj(value_bias)},
             **{"up": mlp.fc1.weight * norm.weight, "up_bias": mlp.fc1(norm.bias)},
             **{"down": mlp.fc2.weight, "down_bias": mlp.fc2.bias},
         }
-        self.load_state_dict(found)
 
     def forward(self, annotations: Annotations) -> Tensor:
         """[B, D]"""

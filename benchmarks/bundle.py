@@ -1,0 +1,51 @@
+"""Train one of the bundled models `general`, `general-soft` and `general-hard`: see docs/models.md.
+
+    python benchmarks/bundle.py general --coco COCO --flickr8k FLICKR8K --out runs/bundle
+
+Every tenth of COCO's training images is held out to choose the epoch, with 100 of Flickr8k's dev images. So COCO's
+validation split plays no part. Finished runs are not trained again, and broken ones resume.
+"""
+
+import argparse
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import caption
+
+# Features are extracted in bfloat16 where that is fast. The saved model extracts in float32.
+BOTH: dict[str, Any] = {"encoder_precision": "auto", "resume": True, "monitor": False}
+SELF_CRITICAL: dict[str, Any] = {"epochs": 0, "scst_epochs": 1, "scst_learning_rate": 3e-4}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("preset")
+    for name in ("--coco", "--flickr8k", "--out"):
+        parser.add_argument(name, type=Path, required=True)
+    options = parser.parse_args()
+    logging.basicConfig(level="INFO", format="%(message)s")
+    coco, flickr = caption.read_dataset(options.coco), caption.read_dataset(options.flickr8k)
+    every = coco.splits["train"]
+    kept = tuple(example for number, example in enumerate(every) if number % 10)
+    data = [
+        replace(coco, splits={"train": kept, "val": every[::10], "test": ()}),
+        replace(
+            flickr, splits={"train": flickr.splits["train"], "val": flickr.splits["val"][:100], "test": ()}
+        ),
+    ]
+    folder, own = options.out / options.preset, BOTH | {"preset": options.preset}
+    first = caption.train(data, folder / "likelihood", data_weights="2,0.6", **own)
+    second = caption.train(
+        data, folder / "scst", init=first.folder, data_weights="2,0.15", **own | SELF_CRITICAL
+    )
+    model = caption.load(second.folder)
+    model.settings = model.settings.updated({"encoder_precision": "float32"})
+    model.save(options.out / f"{options.preset}.safetensors", half=True)
+
+
+if __name__ == "__main__":
+    main()
