@@ -34,6 +34,7 @@ from .tasks.describe import describe as describe
 from .tasks.evaluate import evaluate as evaluate
 from .tasks.figure import figure as figure
 from .tasks.score import score as score
+from .tasks.serve import serve as serve
 from .tasks.study import study as study
 from .tasks.train import train as train
 

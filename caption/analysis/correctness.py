@@ -1,9 +1,9 @@
-"""Whether attention looks at what it names: reference captions are fed in, and their maps judged."""
+"""Whether attention looks at what it names: the maps of reference captions, and of a model's own, are judged."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -11,13 +11,14 @@ import torch
 from caption.base.progress import progress
 from caption.data.dataset import Example
 from caption.data.regions import Regions
+from caption.data.regions.entities import EntityRegions
 from caption.data.regions.masks import Mentions
 from caption.features.extraction import Features
 from caption.inference.captioner import Captioner
 from caption.model.annotations import Annotations
 from caption.model.hypothesis import Hypothesis
 from caption.scoring.attention import Target
-from caption.scoring.grounding import KINDS, Grounding, count_absent
+from caption.scoring.grounding import KINDS, OWN, Grounding, count_absent
 from caption.scoring.tallies import Tallies
 from caption.text.tokenisers import tokenise
 
@@ -51,26 +52,55 @@ class Judging:
     features: Features
     mode: str
     seed: int = 0
+    methods: Sequence[str] = ()  # the explanations that are judged too
     _after: dict[tuple, float] = field(default_factory=dict)  # log-probabilities after a deletion
+    _named: dict[int, list[Naming]] = field(
+        default_factory=dict
+    )  # of the references, by the id of the regions
 
-    def grounding(self, regions: Regions, texts: Sequence[str] = (), deletion: bool = True) -> Grounding:
-        """`texts` are the model's own captions, in which objects that are not there are counted."""
+    def grounding(
+        self,
+        regions: Regions,
+        texts: Sequence[str] = (),
+        deletion: bool = True,
+        said: Sequence[Hypothesis] = (),
+    ) -> Grounding:
+        """`texts` are the model's own captions, and `said` has their maps."""
         tallies, by_category = Tallies(len(self.examples)), defaultdict(lambda: Tallies(1))  # type: ignore[var-annotated]
-        namings = list(self.namings(map(regions.mentions, self.examples)))
-        for one in namings:
+        references, own = self.named(regions, said)
+        for one in references:
             by_category[one.category].add(0, one.measures)
-            for scope in one.scopes:
-                tallies.add(one.image, one.measures, scope)
-        tried = namings[:: 1 + len(namings) // DELETION_WORDS] if deletion else []
-        for one, falls in zip(tried, self.deletions(tried), strict=True):
-            for scope in one.scopes:
-                tallies.add(one.image, falls, scope)
+        for source, namings in (("", references), (OWN, own)):
+            tried = namings[:: 1 + len(namings) // DELETION_WORDS] if deletion else []
+            falls = zip(tried, self.deletions(tried), strict=True)
+            for one, measures in chain(((one, one.measures) for one in namings), falls):
+                for scope in one.scopes:
+                    tallies.add(one.image, measures, source + scope)
         for image, text in enumerate(texts):
             count_absent(tallies, image, regions.objects(self.examples[image], text))
         categories = {
             name: {"words": own.count("peak"), **own.means()} for name, own in sorted(by_category.items())
         }
         return Grounding(tallies, categories)
+
+    def named(self, regions: Regions, said: Sequence[Hypothesis]) -> tuple[list[Naming], list[Naming]]:
+        """The words of the references that name a region, and those of the model's own captions."""
+        if id(regions) not in self._named:
+            self._named[id(regions)] = list(self.namings(map(regions.mentions, self.examples)))
+        if isinstance(regions, EntityRegions) or not said:  # their phrases are marked in the references alone
+            return self._named[id(regions)], []
+        own = (
+            regions.mentions(replace(example, captions=(self.model.text(one),)))
+            for example, one in zip(self.examples, said, strict=True)
+        )
+        return self._named[id(regions)], list(self.namings(own, said))
+
+    def explained(self, image: int, found: Sequence[Hypothesis]) -> list[Hypothesis]:
+        """Captions of one image, with all the explanations."""
+        if not (methods := [one for one in self.methods if one not in found[0].explanations]):
+            return list(found)
+        annotations = Annotations.of(self.features.annotations([image])).image(0)
+        return self.model.explained(annotations, found, self.mode, methods)
 
     def namings(self, mentions: Iterable[Mentions], said: Sequence[Hypothesis] = ()) -> Iterator[Naming]:
         """From each image's captions that name a region. Where those are the model's own, `said` has their maps."""
@@ -92,7 +122,9 @@ class Judging:
                 )
             for (image, found), own in zip(batch, captions, strict=True):
                 targets: dict[int, Target] = {}  # the captions of an image share their masks
-                for (_, in_caption), words, one in zip(found, own, forced, strict=False):
+                for (_, in_caption), words, one in zip(
+                    found, own, self.explained(image, list(islice(forced, len(own)))), strict=True
+                ):
                     for mention in in_caption:
                         word, mask = mention
                         if id(mask) not in targets:
@@ -158,6 +190,7 @@ def _judged(
     assert forced.word_log_probs is not None
     maps = {KINDS["prior"]: forced.weights}
     maps |= {} if forced.posterior is None else {KINDS["posterior"]: forced.posterior}
+    maps |= {KINDS[method]: explanation for method, explanation in forced.explanations.items()}
     measures = target.baselines() | {"used_mass": target.judge(forced.used[word])["mass"]}
     for kind, every in maps.items():
         measures |= target.judge(every[word], kind) | target.judge(every.mean(0), f"{kind}blind_")

@@ -15,11 +15,12 @@ from caption.errors import CaptionError
 from caption.model.hypothesis import Hypothesis
 from caption.render.tables import csv_table
 from caption.scoring.attention import map_statistics
+from caption.scoring.grounding import KINDS
 from caption.scoring.metrics import image_statistics
 
 Row = dict[str, Any]
 _MEASURES = {"hit": "peak", "blind_hit": "blind_peak", "mass": "mass", "deletion": "deletion"}
-_JUDGED = {kind + column: kind + name for kind in ("", "posterior_") for column, name in _MEASURES.items()}
+_JUDGED = {kind + column: kind + name for kind in KINDS.values() for column, name in _MEASURES.items()}
 _JUDGED["random_deletion"] = "random_deletion"
 
 
@@ -64,15 +65,11 @@ def gather_details(
     words = {(image, row["position"]): row for image, row in _own_words(judging, found)}
     rows = list(words.values())
     if regions:
-        for naming, judged in _judged(judging, map(regions.mentions, examples), deletion):
+        references, mine = judging.named(regions, found)
+        for naming, judged in _judged(judging, references, deletion):
             place = (examples[naming.image].name, "reference", naming.caption, naming.position)
             rows.append(_word(*place, naming.log_prob, naming.maps[""]) | judged)
-    if regions and regions.source.startswith("COCO"):  # the other kinds of region belong to their references
-        mine = (
-            regions.mentions(replace(one, captions=(text,)))
-            for one, text in zip(examples, texts, strict=True)
-        )
-        for naming, judged in _judged(judging, mine, deletion, found):
+        for naming, judged in _judged(judging, mine, deletion):
             words[naming.image, naming.position] |= judged
     columns = dict.fromkeys(
         [*rows[0], "category", *(name for name in _JUDGED if any(name in row for row in rows))]
@@ -100,10 +97,7 @@ def _own_words(judging: Judging, found: Sequence[Hypothesis]) -> Iterator[tuple[
             )
 
 
-def _judged(
-    judging: Judging, mentions: Any, deletion: bool, said: Sequence[Hypothesis] = ()
-) -> Iterator[tuple[Naming, Row]]:
-    namings = list(judging.namings(mentions, said))
+def _judged(judging: Judging, namings: Sequence[Naming], deletion: bool) -> Iterator[tuple[Naming, Row]]:
     falls = judging.deletions(namings) if deletion else [{}] * len(namings)
     for naming, fall in zip(namings, falls, strict=True):
         measures = naming.measures | fall

@@ -12,6 +12,11 @@ from PIL import Image
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as fractions of a width and a height
 WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
 SENTINEL = "sentinel"  # among the extras: [T], the share of each word's attention that went to no location
+EXPLANATIONS = {  # the maps that can be made of any model's words, and what each is called
+    "evidence": "evidence for each word",
+    "occlusion": "occlusion: what each word needs",
+    "gradcam": "Grad-CAM of each word",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +52,9 @@ class Maps:
     posterior: np.ndarray | None = field(default=None, kw_only=True)  # as `attention`, given the word
     locations: np.ndarray | None = field(default=None, kw_only=True)  # [L, 4] in the view, unless a grid
     extras: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # the decoder's own, [T, ...]
+    explanation: np.ndarray | None = field(default=None, kw_only=True)  # as `attention`, by `method`
+    method: str = field(default="", kw_only=True)  # a key of EXPLANATIONS
+    region: Box | None = field(default=None, kw_only=True)  # the part of the photograph that could be read
     model: str = field(default="", kw_only=True)  # its name, for figures
 
     @property

@@ -13,7 +13,9 @@ USAGE = "MODEL... --data PATH --out FILE.html"
 
 
 def add_flags(parser: flags.Options) -> None:
-    flags.path(parser, "models", "MODEL", flags.MODEL, nargs="+")
+    flags.path(
+        parser, "models", "MODEL", flags.MODEL + "; or another system's results, as FILE.json", nargs="+"
+    )
     flags.path(
         parser, "--out", "FILE.html", "the report; .md, .tex and .csv tables go beside it", required=True
     )
@@ -29,17 +31,18 @@ def run(options: dict[str, Any]) -> None:
 
 
 def print_report(report: "Report") -> None:
-    from caption.render.summary import collapse, verdict
+    from caption.render.summary import collapse, follows, verdict
 
     print_line(report.conditions)
     for group in report.groups:
         bleu, cider = ("{:.1f} [{:.1f}, {:.1f}]".format(*group.metrics[name]) for name in ("bleu4", "cider"))
-        print_line(
-            f"{group.name}: BLEU-4 {bleu}, CIDEr {cider} ({group.mode}, {group.encoder}, seeds {group.seeds})"
-        )
+        conditions = group.mode + f", {group.encoder}, seeds {group.seeds}" * bool(group.encoder)
+        print_line(f"{group.name}: BLEU-4 {bleu}, CIDEr {cider} ({conditions})")
         if group.collapsed is not None and not report.differences:
             print_line(collapse(group.name, group.collapsed))
     for pair in report.differences:
         change, _, _, p = pair.metrics["cider"]
         print_line(f"{pair.a} minus {pair.b}: CIDEr {change:+.1f}, p = {p:.3f}")
         print_line(f"  {verdict(pair)}")
+    for sentence in filter(None, map(follows, report.groups)):
+        print_line(sentence)

@@ -7,6 +7,7 @@ from typing import Any
 
 import shtab
 
+from caption.base.maps import EXPLANATIONS
 from caption.config import parts
 from caption.config.options import Group, flag
 from caption.config.presets import RECIPES
@@ -24,7 +25,7 @@ from caption.render.export import COLUMNS
 from caption.render.looks import SHOWN, STYLES
 
 Options = argparse.ArgumentParser
-MODEL = "a run's folder, a saved model, or a bundled one (general, flickr8k-soft, flickr8k-hard)"
+MODEL = "a run's folder, a saved model, or a bundled one (general, general-soft, general-hard)"
 SECTIONS: dict[str, type[Group]] = {
     "training": TrainingSettings,
     "text": TextSettings,
@@ -133,6 +134,8 @@ def evaluation_options(parser: Options) -> None:
         action=argparse.BooleanOptionalAction,
         help="the deletion test (default: where regions are known)",
     )
+    doc = "judge these explanations beside the attention, where regions are known"
+    parser.add_argument("--explain", nargs="+", choices=EXPLANATIONS, help=doc)
     switch(parser, "--skip-bad-images", "leave out images that cannot be read")
     device_options(parser)
     search_options(parser)
@@ -150,11 +153,17 @@ def score_options(parser: Options) -> None:
     switch(parser, "--json", "print JSON")
 
 
-def look_options(parser: Options) -> None:
+def look_options(parser: Options, several: bool = False) -> None:
     parser.add_argument("--style", choices=STYLES, help=f"how attention is painted (default: {STYLES[0]})")
-    parser.add_argument(
-        "--show", choices=SHOWN, help="which map (default: the posterior, if the model has one)"
-    )
+    doc = "which map: the model's own, or an explanation (default: its posterior, or else its attention)"
+    more: dict[str, Any] = {"action": "append"} if several else {}
+    parser.add_argument("--show", choices=SHOWN, help=doc + "; repeat it for a row of each" * several, **more)
+
+
+def steering_options(parser: Options) -> None:
+    doc = "read only this part of the image: left, top, right and bottom, as fractions"
+    parser.add_argument("--region", metavar="L,T,R,B", help=doc)
+    parser.add_argument("--prefix", metavar="TEXT", help="begin the caption with these words")
 
 
 def naming_options(parser: Options) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import shtab
 
 from caption import __version__
-from caption.cli import compare, data, demo, describe, evaluate, figure, score, study, train
+from caption.cli import compare, data, demo, describe, evaluate, figure, score, serve, study, train
 from caption.cli.flags import PRESET_LINES, path
 from caption.errors import warn
 
@@ -22,6 +22,7 @@ MODULES: dict[str, Any] = {
     "compare": compare,
     "study": study,
     "figure": figure,
+    "serve": serve,
     "demo": demo,
 }
 COMMANDS: dict[str, Callable[[dict[str, Any]], None]] = {name: one.run for name, one in MODULES.items()}

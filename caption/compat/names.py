@@ -91,6 +91,8 @@ KEPT = {
     "model.decoders": "model.decoders.base model.decoders.bahdanau model.decoders.luong config.registry released",
     "features.precomputed.files": "features.precomputed.tsv",
     "model.search": "fast.tuned",
+    "render.grounding": "scoring.grounding",
+    "render.report": "render.contents",
     "training.monitor": "scoring.diversity",
     "tasks.compare": "training.identity",
     "tasks.train": "training.phases",

@@ -17,6 +17,7 @@ LATER: dict[int, dict[str, Any]] = {
         **{"layers": 2, "heads": 4, "feedforward_size": 512, "annotation_layers": 0},
         **{"text_start": True, "training_locations": 32},
         **{"map_layer": -1, "map_heads": "all", "groups": 1, "diversity": 0.5, "data_weights": ""},
+        "repetition_penalty": 1.0,
     },
 }
 

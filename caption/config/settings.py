@@ -128,6 +128,9 @@ class SearchSettings(Group):
     )
     max_length: int = setting(40, "most steps of a search, the end token included", 1, MAX_WORDS)
     no_repeat: int = setting(0, "never repeat an n-gram of this length; 0 allows all")
+    repetition_penalty: float = setting(
+        1.0, "multiply the log-probability of a word that the caption already has by this", 1, 100
+    )
     mode: str = setting("auto", "how attention that chooses is decoded", of=("auto", *MODES))
     temperature: float = setting(0.0, "sample words at this temperature instead of searching")
     top_p: float = setting(1.0, "sample among the likeliest words that hold this much probability", 1e-6, 1)

@@ -1,20 +1,23 @@
 """A whole model: encoder, decoder, vocabulary and settings."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from caption.base.limits import MAX_WORDS
-from caption.base.maps import Box
+from caption.base.maps import EXPLANATIONS, Box
 from caption.config.effect import name_inert, unmet
-from caption.config.keywords import Search
+from caption.config.keywords import Questions, Search
+from caption.config.options import chosen
 from caption.config.plugins import plugin_name
 from caption.config.registry import DECODERS, added_parts, build, decoding_parts, used_settings
 from caption.config.settings import SearchSettings, Settings
@@ -24,21 +27,26 @@ from caption.features.encoder import Encoder
 from caption.features.precomputed.store import Store
 from caption.inference.checkpoint import write_checkpoint
 from caption.inference.description import Description
-from caption.inference.loading import Prepared, Source, precomputed_for, prepared, several
+from caption.inference.loading import Encoded, Prepared, Source, precomputed_for, prepared, several
 from caption.inference.origin import Origin
 from caption.inference.prediction import Prediction
+from caption.inference.steering import Region, checked_region, in_view, placed
 from caption.model.annotations import Annotations
 from caption.model.attention.hard import Estimator, sampling_chance
 from caption.model.backend import PLAIN, Backend
 from caption.model.batches import make_batch
+from caption.model.decoders.aligned import Aligned
 from caption.model.decoders.base import Decoder, evaluating
+from caption.model.decoders.ensemble import EnsembleAnnotations
+from caption.model.explanations import explain
 from caption.model.hypothesis import Hypothesis, forced_decode
 from caption.model.loss import compute_loss
 from caption.model.search import search
 from caption.text.tokenisers import join, tokenise
-from caption.text.vocabulary import END, Vocabulary
+from caption.text.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 
 ROWS_AT_ONCE = 256
+RUNNERS_UP = 5
 
 
 class Captioner(nn.Module):
@@ -144,6 +152,9 @@ class Captioner(nn.Module):
         seed: int = 0,
         n_best: int | None = None,
         posterior: bool = True,
+        *,
+        prefix: Sequence[int] = (),
+        likeliest: int = 0,
     ) -> list[list[Hypothesis]]:
         """The best captions for regions, or for grids [images, rows, columns, channels].
 
@@ -151,11 +162,12 @@ class Captioner(nn.Module):
         """
         annotations = Annotations.of(annotations).to(self.device)
         with self._inference(seed):
-            found = [own[:n_best] for own in search(self.decoder, annotations, settings)]
+            every = search(self.decoder, annotations, settings, prefix=prefix, likeliest=likeliest)
+            found = [own[:n_best] for own in every]
             if not (posterior and self.decoder.has_posterior(settings.mode)):
                 return found
             ids = [[[*one.ids, END] for one in own] for own in found]
-            again = iter(forced_decode(self.decoder, annotations, ids, settings.mode))
+            again = iter(forced_decode(self.decoder, annotations, ids, settings.mode, True, likeliest))
         return [
             [replace(next(again), log_prob=one.log_prob, score=one.score, cut_off=one.cut_off) for one in own]
             for own in found
@@ -168,13 +180,36 @@ class Captioner(nn.Module):
         mode: str,
         seed: int = 0,
         posterior: bool = True,
+        likeliest: int = 0,
     ) -> list[Hypothesis]:
         """The maps and log-probability of each image's given captions (lists of words), in the order given."""
         ids = [[[*self.vocabulary.encode(words), END] for words in own] for own in captions]
         with self._inference(seed):
             return forced_decode(
-                self.decoder, Annotations.of(annotations).to(self.device), ids, mode, posterior
+                self.decoder, Annotations.of(annotations).to(self.device), ids, mode, posterior, likeliest
             )
+
+    def explained(
+        self, image: Annotations, found: Sequence[Hypothesis], mode: str, methods: Iterable[str]
+    ) -> list[Hypothesis]:
+        """Some captions of one image, with these explanations of their words."""
+        for method in (chosen("explanation", one, EXPLANATIONS) for one in methods):
+            if isinstance(image, EnsembleAnnotations):
+                raise CaptionError(
+                    "An ensemble's words can be explained only if its models share their encoder."
+                )
+            if mode == "sample":
+                mode = self.decoder.modes[0]
+                warn(f"An explanation cannot retrace drawn locations, so it reads the image by {mode}.")
+            with self._inference(0):
+                maps = explain(
+                    self.decoder, image.to(self.device), [[*one.ids, END] for one in found], mode, method
+                )
+            found = [
+                replace(one, explanations=one.explanations | {method: own})
+                for one, own in zip(found, maps, strict=True)
+            ]
+        return list(found)
 
     def mode_name(self, mode: str) -> str:
         return mode
@@ -213,7 +248,7 @@ class Captioner(nn.Module):
         return join(self.vocabulary.decode(found.ids), self.vocabulary.tokeniser)
 
     def description(self, image: Path | Image.Image, view: Box, found: Hypothesis, mode: str) -> Description:
-        layout = found.layout
+        layout, method = found.layout, next(iter(found.explanations), "")
         return Description(
             image=image,
             text=self.text(found),
@@ -229,17 +264,74 @@ class Captioner(nn.Module):
             cut_off=found.cut_off,
             log_prob=found.log_prob,
             model=self.name,
+            explanation=layout.shaped(found.explanations[method]) if method else None,
+            method=method,
+            probabilities=None if found.word_log_probs is None else np.exp(found.word_log_probs),
+            runners_up=_runners_up(found, self.vocabulary),
         )
+
+    def encoded(self, image: Source, *, features: str | Path | Store | None = None) -> Encoded:
+        """Give the result to `describe`, `attend` or `explain` in place of the image, to encode it only once."""
+        return next(self._encoded(image, 1, None, features))[1][0]
+
+    def _encoded(
+        self,
+        images: Source | Encoded | Iterable[Source],
+        size: int,
+        on_error: Callable[[CaptionError], None] | None,
+        features: str | Path | Store | None,
+    ) -> Iterator[tuple[Annotations, list[Encoded]]]:
+        """Batches of images, together and one by one."""
+        if isinstance(images, Encoded):
+            yield images.annotations, [images]
+            return
+        ready = prepared(self.encoder.transform, several(images), on_error, features is not None)
+        annotate = self._annotator(features)
+        while batch := list(islice(ready, size)):
+            together = Annotations.of(annotate(batch))
+            yield (
+                together,
+                [Encoded(image, view, together.image(n)) for n, (image, _, view) in enumerate(batch)],
+            )
+
+    def _typed(self, text: str, what: str, fewest: int, most: int) -> list[str]:
+        words = tokenise(text, self.vocabulary.tokeniser)
+        if not fewest <= len(words) <= most:
+            raise CaptionError(f"{what} has {len(words)} words; give from {fewest} to {most}.")
+        if strange := [word for word in words if word not in self.vocabulary.ids]:
+            warn(f"Not in the model's vocabulary, so read as unknown: {', '.join(dict.fromkeys(strange))}.")
+        return words
+
+    def _finished(
+        self,
+        image: Encoded,
+        found: list[Hypothesis],
+        mode: str,
+        typed: list[str],
+        region: Box | None,
+        method: str | None,
+    ) -> Description:
+        """The first of an image's captions, with the rest as its alternatives. All begin with the `typed` words."""
+        found = self.explained(_readable(image, region), found, mode, [] if method is None else [method])
+        if region:
+            found = [placed(one, image.annotations, in_view(region, image.view)) for one in found]
+        described = []
+        for one in (self.description(image.image, image.view, one, mode) for one in found):
+            words = [*typed, *one.words[len(typed) :]]
+            described.append(
+                replace(one, words=words, text=join(words, self.vocabulary.tokeniser), region=region)
+            )
+        return replace(described[0], alternatives=tuple(described[1:]))
 
     def describe(
         self,
-        images: Source | Iterable[Source],
+        images: Source | Encoded | Iterable[Source],
         *,
         n_best: int = 1,
         seed: int = 0,
         on_error: Callable[[CaptionError], None] | None = None,
         features: str | Path | Store | None = None,
-        **options: Unpack[Search],
+        **options: Unpack[Questions],
     ) -> list[Description]:
         """Caption paths, PIL images, arrays or tensors. The options are those of `describe_each`."""
         return list(
@@ -250,53 +342,65 @@ class Captioner(nn.Module):
 
     def describe_each(
         self,
-        images: Source | Iterable[Source],
+        images: Source | Encoded | Iterable[Source],
         *,
         n_best: int = 1,
         seed: int = 0,
         on_error: Callable[[CaptionError], None] | None = None,
         features: str | Path | Store | None = None,
+        region: Region = None,
+        prefix: str | None = None,
+        explain: str | None = None,
         **options: Unpack[Search],
     ) -> Iterator[Description]:
         """Caption any number of images in constant memory.
 
-        `options` are search settings, such as beam=3 or mode="sample". An image that cannot be read
-        raises its error, or is passed over after `on_error` has been told. A model that was trained on
-        features that you brought needs `features` that hold these files' names.
+        `options` are search settings, such as beam=3 or mode="sample". The model reads only the `region`, which
+        is (left, top, right, bottom) as fractions, and begins with the words of `prefix`. `explain` is a method
+        of `Captioner.explain`. An image that cannot be read raises its error, or is passed over after `on_error`
+        has been told. A model of precomputed features needs `features` that hold these files' names.
         """
-        settings = self.search_settings(**options)
+        settings, box = self.search_settings(**options), checked_region(region)
         check_n_best(n_best, settings)
-        ready = prepared(self.encoder.transform, several(images), on_error, features is not None)
-        size, annotate = max(1, min(16, ROWS_AT_ONCE // settings.beam)), self._annotator(features)
-        while batch := list(islice(ready, size)):
-            annotations = annotate(batch)
-            for (image, _, view), found in zip(
-                batch, self.search(annotations, settings, seed, n_best), strict=True
-            ):
-                best, *rest = (self.description(image, view, one, settings.mode) for one in found)
-                yield replace(best, alternatives=tuple(rest))
+        typed = self._typed(prefix, "The --prefix", 1, settings.max_length - 1) if prefix else []
+        asked: Any = {"prefix": self.vocabulary.encode(typed), "likeliest": RUNNERS_UP + 1}
+        for together, each in self._encoded(
+            images, max(1, min(16, ROWS_AT_ONCE // settings.beam)), on_error, features
+        ):
+            parts = [_readable(image, box) for image in each] if box else [together]
+            found = [own for part in parts for own in self.search(part, settings, seed, n_best, **asked)]
+            for image, own in zip(each, found, strict=True):
+                yield self._finished(image, own, settings.mode, typed, box, explain)
             seed += 1
 
     def attend(
         self,
-        image: Source,
+        image: Source | Encoded,
         text: str,
         mode: str | None = None,
         seed: int = 0,
         *,
         features: str | Path | Store | None = None,
+        region: Region = None,
+        explain: str | None = None,
     ) -> Description:
         """The maps for a caption of your own."""
-        words = tokenise(text, self.vocabulary.tokeniser)
-        if not 1 <= len(words) <= MAX_WORDS:
-            raise CaptionError(f"The caption to attend has {len(words)} words; give from 1 to {MAX_WORDS}.")
-        if strange := [word for word in words if word not in self.vocabulary.ids]:
-            warn(f"Not in the model's vocabulary, so read as unknown: {', '.join(dict.fromkeys(strange))}.")
+        words, box = self._typed(text, "The caption to attend", 1, MAX_WORDS), checked_region(region)
         mode = self.search_settings(mode=mode).mode
-        source, _, view = ready = next(prepared(self.encoder.transform, [image], None, features is not None))
-        (found,) = self.forced_decode(self._annotator(features)([ready]), [[words]], mode, seed)
-        described = self.description(source, view, found, mode)
-        return replace(described, words=words, text=join(words, self.vocabulary.tokeniser))
+        ready = image if isinstance(image, Encoded) else self.encoded(image, features=features)
+        found = self.forced_decode(_readable(ready, box), [[words]], mode, seed, True, RUNNERS_UP + 1)
+        return self._finished(ready, found, mode, words, box, explain)
+
+    def explain(
+        self, image: Source | Encoded, text: str | None = None, method: str = "evidence", **options: Any
+    ) -> Description:
+        """The model's caption, or your `text`, with an `explanation`: a map of each word that has seen that word.
+
+        `method` is "evidence", "occlusion" or "gradcam". The options are those of `describe`, or of `attend`.
+        """
+        if text is not None:
+            return self.attend(image, text, explain=method, **options)
+        return self.describe(image if isinstance(image, Encoded) else [image], explain=method, **options)[0]
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The metadata and tensors of its saved form."""
@@ -314,6 +418,10 @@ class Captioner(nn.Module):
         tensors = self.decoder.state_dict(prefix="decoder.")
         if not self.encoder.backbone.fetched or self.encoder.changed(self.origin.encoder_digest):
             tensors |= self.encoder.state_dict(prefix="encoder.")
+        elif isinstance(self.decoder, Aligned):  # the encoder brings its pooling head back too
+            for name, weight in self.encoder.pooling().items():
+                if torch.allclose(tensors[f"decoder.{name}"], weight, atol=1e-5):
+                    del tensors[f"decoder.{name}"]
         return metadata, tensors
 
     def save(self, path: str | Path, half: bool = False) -> None:
@@ -323,6 +431,23 @@ class Captioner(nn.Module):
             if half and name.startswith("decoder.") and tensor.is_floating_point():
                 tensors[name] = tensor.half()
         write_checkpoint(Path(path), metadata, tensors)
+
+
+def _readable(image: Encoded, region: Box | None) -> Annotations:
+    return image.annotations.within(in_view(region, image.view)) if region else image.annotations
+
+
+def _runners_up(found: Hypothesis, vocabulary: Vocabulary) -> list[list[tuple[str, float]]]:
+    if found.likeliest is None:
+        return []
+    return [
+        [
+            (vocabulary[int(index)], math.exp(log_prob))
+            for index, log_prob in step.T.tolist()
+            if index not in (said, PAD, START, UNKNOWN)
+        ][:RUNNERS_UP]
+        for said, step in zip(found.ids, found.likeliest, strict=True)
+    ]
 
 
 def check_n_best(n_best: int, settings: SearchSettings) -> None:

@@ -1,8 +1,10 @@
 """What captioning an image returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from caption.base.maps import Maps
 from caption.errors import CaptionError
@@ -16,12 +18,15 @@ if TYPE_CHECKING:
 class Description(Maps):
     log_prob: float = 0.0  # of the words and the end token, given where the model looked
     alternatives: tuple["Description", ...] = ()  # the rest of the n best
+    probabilities: np.ndarray | None = field(default=None, kw_only=True)  # [T], of the words
+    # For each word, the likeliest others in its place, each with its probability. "<end>" ends the caption.
+    runners_up: list[list[tuple[str, float]]] = field(default_factory=list, kw_only=True)
 
     def save(self, path: str | Path, *, style: str | None = None, show: str | None = None) -> None:
         """The overlay as .png, .pdf or .svg, or the animation as .gif.
 
-        `style` is "heat", "glow" or "outline". `show` is "prior" or "posterior"; by default the
-        posterior is drawn where there is one.
+        `style` is "heat", "glow" or "outline". `show` is "attention", "prior", "posterior" or the method of
+        its explanation. By default the explanation is drawn, or else the posterior, or else the attention.
         """
         from caption.render.animation import save_gif
         from caption.render.overlay import save_overlay

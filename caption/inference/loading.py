@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,15 @@ from caption.model.annotations import Annotations
 
 Source = str | Path | Image.Image | np.ndarray | Tensor
 Prepared = tuple[Path | Image.Image, Tensor, Box]  # the image, its pixels, and the part of it that they show
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """An image that a model has already encoded."""
+
+    image: Path | Image.Image
+    view: Box
+    annotations: Annotations
 
 
 def several(images: Source | Iterable[Source]) -> Iterable[Source]:

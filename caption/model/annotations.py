@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from caption.base.maps import Box
 from caption.model.backend import accelerated, send
 
 
@@ -21,6 +22,7 @@ class Rows:
     images: int
     width: int
     dense: bool = False  # whether row n is in slot n and no slot is empty, so that nothing need be moved
+    only: Tensor | None = None  # [N], the one location that each row may read, when evidence is worked out
 
     def __len__(self) -> int:
         return len(self.slot)
@@ -84,6 +86,32 @@ class Annotations:
         mask = None if self.mask is None else send(self.mask, device)
         return replace(self, values=send(self.values, device), boxes=send(self.boxes, device), mask=mask)
 
+    def image(self, index: int) -> "Annotations":
+        """Those of one image, without padding."""
+        real = slice(None) if self.mask is None else self.mask[index]
+        grid = self.grid if self.mask is None or self.mask[index].all() else None
+        return Annotations(self.values[index, real][None], self.boxes[index, real][None], None, grid)
+
+    def inside(self, box: Box) -> Tensor:
+        """Of one image, the locations whose centres lie in a box, or else the nearest one."""
+        centres, corners = (
+            (self.boxes[0, :, :2] + self.boxes[0, :, 2:]) / 2,
+            self.boxes.new_tensor(box).view(2, 2),
+        )
+        gaps = torch.maximum(corners[0] - centres, centres - corners[1]).clamp_min(0)  # along each axis
+        nearest = (centres - corners.mean(0)).square().sum(1).argmin()
+        if not self.grid:
+            return (gaps.amax(1) == 0).nonzero()[:, 0] if gaps.amax(1).min() == 0 else nearest[None]
+        return ((gaps == 0) | (centres == centres[nearest])).all(1).nonzero()[:, 0]
+
+    def within(self, box: Box) -> "Annotations":
+        """Those locations alone. A part of a grid is a smaller grid."""
+        kept = self.inside(box)
+        rows = self.grid and len((kept // self.grid[1]).unique())
+        return Annotations(
+            self.values[:, kept], self.boxes[:, kept], None, (rows, len(kept) // rows) if rows else None
+        )
+
     def mean(self, values: Tensor | None = None) -> Tensor:
         """[B, D]: the mean over the real locations, of the values or of others [B, L, D] made from them."""
         values = self.values if values is None else values
@@ -92,11 +120,14 @@ class Annotations:
         return (values * self.mask[..., None]).sum(1) / self.mask.sum(1, keepdim=True)
 
     def masked(self, scores: Tensor, rows: Rows) -> Tensor:
-        """Scores [N, ..., L], with minus infinity at the padding."""
-        if self.mask is None:
+        """Scores [N, ..., L], with minus infinity at the padding, and wherever else a row may not read."""
+        if rows.only is not None:
+            hidden = torch.arange(scores.shape[-1], device=scores.device) != rows.only[:, None]
+        elif self.mask is not None:
+            hidden = ~self.mask[rows.image]
+        else:
             return scores
-        shape = (len(scores), *[1] * (scores.dim() - 2), -1)
-        return scores.masked_fill(~self.mask[rows.image].view(shape), -torch.inf)
+        return scores.masked_fill(hidden.view(len(scores), *[1] * (scores.dim() - 2), -1), -torch.inf)
 
     def blurred(
         self, values: Tensor, deviation: float, fading: bool = False, at: Tensor | slice = slice(None)

@@ -1,7 +1,7 @@
 """A caption with where its T words looked among L locations, as search or forced decoding gives it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from caption.model.attention.hard import one_hot
 from caption.model.batches import Captions
 from caption.model.decoders.base import Decoder
 from caption.model.state import Glimpse
+
+_LIKELIEST = " likeliest"  # among a glimpse's extras, where no decoder would put such a name
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,18 @@ class Hypothesis:
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # each [T, ...]
     posterior: np.ndarray | None = None  # [T, L]
     word_log_probs: np.ndarray | None = None  # [T]
+    likeliest: np.ndarray | None = (
+        None  # [T, 2, K]: the ids, and the log-probabilities, of a step's best words
+    )
+    explanations: dict[str, np.ndarray] = field(default_factory=dict)  # each [T, L], by method
+
+
+def with_likeliest(glimpse: Glimpse, log_probs: Tensor, count: int) -> Glimpse:
+    """With the best `count` words of each row, for a Trail to keep."""
+    if not count:
+        return glimpse
+    best, ids = log_probs.topk(min(count + 3, log_probs.shape[1]))  # three special tokens may be among them
+    return replace(glimpse, extras=glimpse.extras | {_LIKELIEST: torch.stack([ids.to(best.dtype), best], 1)})
 
 
 class Trail:
@@ -43,6 +57,7 @@ class Trail:
             else _array(attention.boxes)
         )
         self.extras = {name: _array(values) for name, values in attention.extras.items()}
+        self.likeliest = self.extras.pop(_LIKELIEST, None)
         self.posterior = None if posterior is None else _array(posterior)
         boxes = _array(annotations.boxes)
         real = np.ones(boxes.shape[:2], bool) if annotations.mask is None else annotations.mask.cpu().numpy()
@@ -62,6 +77,7 @@ class Trail:
             "layout": self.layouts[image],
             "extras": {name: values[path] for name, values in self.extras.items()},
             "posterior": None if self.posterior is None else self.posterior[path][:, real],
+            "likeliest": None if self.likeliest is None else self.likeliest[path],
         }
 
 
@@ -76,6 +92,7 @@ def forced_decode(
     captions: Sequence[Sequence[Sequence[int]]],
     mode: str,
     posterior: bool = True,
+    likeliest: int = 0,
 ) -> list[Hypothesis]:
     """From each image's captions, as ids with their end token, in the order given."""
     packed = Captions.pack(captions)
@@ -84,14 +101,15 @@ def forced_decode(
     memory, state = decoder.open(annotations, mode)
     outputs, attention = decoder.force(memory, state, packed)
     step = (outputs, attention, memory, packed.tokens)
-    log_probs = decoder.log_probs(*step).gather(1, packed.targets[:, None])[:, 0].cpu().numpy()
+    every = decoder.log_probs(*step)
+    log_probs = every.gather(1, packed.targets[:, None])[:, 0].cpu().numpy()
     sources = (
         decoder.posterior(*step, packed.targets) if posterior and decoder.has_posterior(memory.mode) else None
     )
     if sources is not None and mode == "joint":  # the word was chosen together with its best location
         best = one_hot(sources.argmax(-1, keepdim=True), sources)
         attention = Glimpse(attention.weights, best, extras=attention.extras)
-    trail, found = Trail(attention, annotations, sources), []
+    trail, found = Trail(with_likeliest(attention, every, likeliest), annotations, sources), []
     given = ((image, ids) for image, own in enumerate(captions) for ids in own)
     for (image, ids), path in zip(given, paths, strict=True):
         total, words = float(log_probs[path[: len(ids)]].sum()), path[: len(ids) - 1]

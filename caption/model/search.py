@@ -5,6 +5,7 @@ beam narrows, and an image is done when K captions have ended.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from caption.model.annotations import Annotations, Rows
 from caption.model.attention.hard import draw
 from caption.model.backend import accelerated, backend
 from caption.model.decoders.base import Decoder
-from caption.model.hypothesis import Hypothesis, Trail
+from caption.model.hypothesis import Hypothesis, Trail, with_likeliest
 from caption.model.state import Glimpse
 from caption.text.vocabulary import END, PAD, START, UNKNOWN
 
@@ -87,11 +88,19 @@ def _sampled(
 
 @torch.no_grad()
 def search(
-    decoder: Decoder, annotations: Tensor | Annotations, settings: SearchSettings
+    decoder: Decoder,
+    annotations: Tensor | Annotations,
+    settings: SearchSettings,
+    *,
+    prefix: Sequence[int] = (),
+    likeliest: int = 0,
 ) -> list[list[Hypothesis]]:
-    """Up to `beam` captions for each image, best first; those that were cut off come last."""
+    """Up to `beam` captions for each image, best first; those that were cut off come last.
+
+    All begin with the ids of `prefix`. Each keeps that many of the `likeliest` words of every step.
+    """
     annotations = Annotations.of(annotations)
-    links, endings, glimpses = _search(decoder, annotations, settings)
+    links, endings, glimpses = _search(decoder, annotations, settings, prefix, likeliest)
     return _collect(links, endings, Trail(Glimpse.join(glimpses), annotations), settings)
 
 
@@ -105,7 +114,11 @@ def sample(decoder: Decoder, annotations: Annotations, settings: SearchSettings)
 
 
 def _search(
-    decoder: Decoder, annotations: Annotations, settings: SearchSettings
+    decoder: Decoder,
+    annotations: Annotations,
+    settings: SearchSettings,
+    prefix: Sequence[int] = (),
+    likeliest: int = 0,
 ) -> tuple[np.ndarray, np.ndarray, list[Glimpse]]:
     """What `_collect` takes."""
     images, width, device = len(annotations), settings.beam, annotations.values.device
@@ -131,7 +144,14 @@ def _search(
             history[rows.slot, -1], state.take(source[rows.slot], rows), memory
         )
         log_probs = decoder.log_probs(output, glimpse, memory, rows)
-        log_probs = ban(log_probs, history[rows.slot, 1:], settings.no_repeat)
+        glimpse, said = with_likeliest(glimpse, log_probs, likeliest), history[rows.slot, 1:]
+        if settings.repetition_penalty != 1:  # as in Keskar et al. (2019)
+            log_probs.scatter_(1, said, log_probs.gather(1, said) * settings.repetition_penalty)
+        if time < len(prefix):
+            others = torch.arange(log_probs.shape[1], device=device) != prefix[time]
+            log_probs = log_probs.masked_fill(others, -torch.inf)
+        else:
+            log_probs = ban(log_probs, said, settings.no_repeat)
         if settings.temperature:
             totals, parents, words = _sampled(log_probs, rows, totals, settings)
         elif settings.groups > 1:
@@ -174,6 +194,10 @@ def _collect(
     ):
         total, cut_off, image = float(endings[last, 0, slot]), bool(ids[last] != END), slot // settings.beam
         score, length = total / (last + 1) ** settings.length_penalty, last + cut_off
+        if settings.repetition_penalty != 1:  # it ranks the captions, and is no part of their probability
+            repeated = np.tril(ids[:, None] == ids, -1).any(1)
+            own = own / np.where(repeated, settings.repetition_penalty, 1)
+            total = float(own[: last + 1].sum())
         maps = trail.of(image, path[:length]) | {"word_log_probs": own[:length]}
         found[image].append((slot, Hypothesis(ids[:length].tolist(), total, score, cut_off, **maps)))
 

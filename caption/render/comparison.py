@@ -1,7 +1,7 @@
 """A figure for a paper: for each photograph, a row a model and a panel a word. Lengths are inches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
@@ -11,7 +11,7 @@ from PIL import Image
 
 from caption.base.maps import Maps
 from caption.render.fonts import fonts_for, width_in_letters
-from caption.render.frames import FULL, frames, kind, labels, photograph, word_boxes
+from caption.render.frames import FULL, frames, kind, labels, photograph, sentinel_shares, word_boxes
 from caption.render.lettering import LETTER, QUIET, colour_bar, shorten, wrap, write
 from caption.render.looks import USUAL, Look
 
@@ -27,6 +27,11 @@ class Block:
 
     rows: Sequence[Maps]  # each model's caption; its `model` is the row's label
     words: Sequence[str] | None  # None for every word of each row's own caption
+    shows: Sequence[str | None] = ()  # each row's kind of map, where that is not the look's
+
+    def looks(self, look: Look) -> list[tuple[Maps, Look]]:
+        shows = self.shows or [look.show] * len(self.rows)
+        return [(maps, replace(look, show=show)) for maps, show in zip(self.rows, shows, strict=True)]
 
 
 def draw_word(axes: Axes, maps: Maps, position: int, look: Look = USUAL) -> None:
@@ -50,10 +55,17 @@ def comparison_figure(
     side = (width + GAP) / across - GAP
     y = 0.0
     for block in blocks:
-        for maps in block.rows:
-            y = _row(own, y, width, side, maps, block.words, look)
+        above = None
+        for maps, how in block.looks(look):
+            y = _row(own, y, width, side, maps, block.words, how, above != (maps.model, maps.text))
+            above = maps.model, maps.text
         y += 2 * GAP
-    shown = [maps for block in blocks for maps in block.rows if maps.words and word_boxes(maps, look) is None]
+    shown = [
+        maps
+        for block in blocks
+        for maps, how in block.looks(look)
+        if maps.words and word_boxes(maps, how) is None
+    ]
     if shown and look.style != "outline":
         y += LINE * 0.7
         colour_bar(own, (0, side, y, y - LINE / 2), look)
@@ -75,17 +87,24 @@ def comparison_figure(
 
 
 def _row(
-    axes: Axes, y: float, width: float, side: float, maps: Maps, words: Sequence[str] | None, look: Look
+    axes: Axes,
+    y: float,
+    width: float,
+    side: float,
+    maps: Maps,
+    words: Sequence[str] | None,
+    look: Look,
+    titled: bool,
 ) -> float:
     """Returns where it ends."""
-    remark = kind(maps, look) + "; % is the sentinel's" * (maps.sentinel is not None)
-    label, fonts = fonts_for(maps.model)
+    remark = kind(maps, look) + "; % is the sentinel's" * any(sentinel_shares(maps, look))
+    label, fonts = fonts_for(maps.model * titled)
     room = width - 0.9 * LETTER * (SIZE - 1) * len(remark)
     y += LINE
     write(axes, 0, y, shorten(label, max(4, int(room / (LETTER * SIZE)))), fonts, SIZE, bold=True)
     write(axes, width, y, *fonts_for(remark), SIZE - 1, QUIET, "right")
     text, fonts = fonts_for(maps.text + " (cut off)" * maps.cut_off)
-    for line in wrap(text, int(width / (0.9 * LETTER * SIZE))):
+    for line in wrap(text, int(width / (0.9 * LETTER * SIZE))) * titled:
         y += LINE
         write(axes, 0, y, line, fonts, SIZE)
     y += 1.5 * GAP

@@ -1,5 +1,6 @@
 """Writing a self-contained HTML file from a template, with escaping on."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import jinja2
@@ -20,6 +21,10 @@ def html_path(path: Path | str) -> Path:
 
 
 def write_document(path: Path, template: str, look: Look = USUAL, **values: object) -> None:
+    write_pieces(path, rendered(template, look, **values))
+
+
+def rendered(template: str, look: Look = USUAL, **values: object) -> Iterator[str]:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("caption.render"),
         autoescape=True,
@@ -30,4 +35,4 @@ def write_document(path: Path, template: str, look: Look = USUAL, **values: obje
     style = paints.paint(look.style)
     paint = vars(style) | {"inks": style.inks.ravel().tolist(), "faint": paints.FAINT, "full": frames.FULL}
     paint |= {"dimmed": frames.DIMMED, "mark": paints.MARK, "path": paints.PATH}
-    write_pieces(path, environment.get_template(template).generate(paint=paint, colour=colour, **values))
+    return environment.get_template(template).generate(paint=paint, colour=colour, **values)

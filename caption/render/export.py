@@ -1,8 +1,10 @@
 """The tables that go beside a report, to paste into a paper or read into a program."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from caption.base.maps import EXPLANATIONS
 from caption.errors import unknown
 from caption.render import summary, tables
 from caption.render.contents import METRICS, UNTESTED, Report, SeedGroup
@@ -15,13 +17,22 @@ SCORES = METRICS | UNTESTED
 MEASURES = {
     "pointing": ("things_peak", "Pointing"),
     "blind_pointing": ("things_blind_peak", "Word-blind"),
-    "posterior_pointing": ("things_posterior_peak", "Posterior's pointing"),
-    "posterior_blind_pointing": ("things_posterior_blind_peak", "Word-blind posterior"),
     "deletion": ("things_deletion", "Deletion"),
-    "posterior_deletion": ("things_posterior_deletion", "Posterior's deletion"),
+    **{
+        f"{kind}_{name}": (
+            f"things_{kind}_{key}",
+            f"{summary.MAP_NAMES[kind].replace(kind, kind.title())}'s {label}",
+        )
+        for kind in ("posterior", *EXPLANATIONS)
+        for name, key, label in (
+            ("pointing", "peak", "pointing"),
+            ("blind_pointing", "blind_peak", "word-blind pointing"),
+            ("deletion", "deletion", "deletion"),
+        )
+    },
     "random_deletion": ("things_random_deletion", "Random deletion"),
-    "mass": ("mass", "Mass in region"),
-    "peak": ("peak", "Peak in region"),
+    "mass": ("mass", "Mass, all words"),
+    "peak": ("peak", "Pointing, all words"),
     "chair_s": ("chair_s", "CHAIR-s"),
     "chair_i": ("chair_i", "CHAIR-i"),
     "entropy": ("entropy", "Entropy"),
@@ -57,7 +68,7 @@ def table_texts(report: Report) -> list[str]:
         texts = _printed(_chosen_table(report), report)
     else:
         reading = summary.reading_table(report)
-        texts = [tables.markdown_table(*reading), tables.latex_table(*reading)]
+        texts = [tables.markdown_table(*reading), _printed(_usual_table(report), report, True)[1]]
     texts.append(tables.csv_table(*summary.data_table(report)))
     if report.differences:
         rows = [
@@ -66,18 +77,21 @@ def table_texts(report: Report) -> list[str]:
             for name, figures in {**pair.metrics, **pair.attention}.items()
         ]
         header = ["a", "b", "measure", "difference", "low", "high", "p"]
-        texts += [*_printed(_differences_table(report), report), tables.csv_table(header, rows)]
+        texts += [
+            *_printed(_differences_table(report), report, not report.columns),
+            tables.csv_table(header, rows),
+        ]
     return texts
 
 
-def _printed(table: Table, report: Report) -> list[str]:
+def _printed(table: Table, report: Report, fitted: bool = False) -> list[str]:
     """As Markdown and LaTeX, under a comment that keeps the conditions with the figures."""
     facts = (f"{one.name}: {one.encoder}, {one.mode}, seeds {list(one.seeds)}" for one in report.groups)
     comment = " ".join(f"{MARK} {report.conditions}; {'; '.join(facts)}".split())
     safe = comment.replace(">", "&gt;").replace("<", "&lt;")
     return [
         f"<!-- {safe} -->\n\n{tables.markdown_table(*table)}",
-        f"% {comment.replace('^^', '^ ^')}\n{tables.latex_table(*table)}",
+        f"% {comment.replace('^^', '^ ^')}\n{(tables.fitted_latex if fitted else tables.latex_table)(*table)}",
     ]
 
 
@@ -86,6 +100,12 @@ def _chosen_table(report: Report) -> Table:
         [group.name, *(_cell(group, name) for name in report.columns)] for group in report.groups
     ]
     return ["Model", *(COLUMNS[name] for name in report.columns)], rows
+
+
+def _usual_table(report: Report) -> Table:
+    names = ("bleu1", "bleu4", "meteor", "cider", "pointing", "blind_pointing", "chair_s")
+    measured = [name for name in names if any(_cell(group, name) for group in report.groups)]
+    return _chosen_table(replace(report, columns=measured))
 
 
 def _cell(group: SeedGroup, name: str) -> object:

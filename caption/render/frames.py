@@ -5,7 +5,7 @@ import math
 import numpy as np
 from PIL import Image, ImageDraw
 
-from caption.base.maps import WHOLE, Box, Maps
+from caption.base.maps import EXPLANATIONS, WHOLE, Box, Maps
 from caption.data.images import load_image
 from caption.errors import CaptionError, warn
 from caption.render.looks import USUAL, Look
@@ -17,9 +17,9 @@ DIMMED = 0.7
 FULL = 12  # a weight this many times the uniform one gets all the light
 
 
-def photograph(maps: Maps, side: int, enlarge: bool = True) -> Image.Image:
+def photograph(maps: Maps | Image.Image, side: int, enlarge: bool = True) -> Image.Image:
     """The upright photograph in its own proportions, its longer side `side` pixels."""
-    image = load_image(maps.image, at_least=side)
+    image = load_image(maps if isinstance(maps, Image.Image) else maps.image, at_least=side)
     scale = side / max(image.size)
     if scale >= 1 and not enlarge:
         return image
@@ -30,7 +30,7 @@ def photograph(maps: Maps, side: int, enlarge: bool = True) -> Image.Image:
 def check(maps: Maps) -> None:
     """Refuse maps that do not pair each word with a map."""
     rank = 3 if maps.locations is None else 2
-    ranks = {"attention": rank, "used": rank, "posterior": rank, "boxes": 3}
+    ranks = {"attention": rank, "used": rank, "posterior": rank, "explanation": rank, "boxes": 3}
     for name, wanted in ranks.items():
         array = getattr(maps, name)
         if array is not None and maps.words and (array.ndim != wanted or len(array) != len(maps.words)):
@@ -43,16 +43,40 @@ def check(maps: Maps) -> None:
 def shows_posterior(maps: Maps, look: Look) -> bool:
     if look.show == "posterior" and maps.posterior is None:
         warn("No effect from --show posterior on a model without one: its prior is drawn.")
-    return maps.posterior is not None and look.show != "prior"
+    return (
+        maps.posterior is not None and look.show not in ("attention", "prior") and not _explains(maps, look)
+    )
+
+
+def _explains(maps: Maps, look: Look) -> bool:
+    if look.method and look.method != maps.method:
+        raise CaptionError(
+            f'This caption has no {look.method} map. Make one with model.explain(image, method="{look.method}").'
+        )
+    return maps.explanation is not None and look.show in (None, maps.method)
+
+
+def seen_word(maps: Maps, look: Look) -> bool:
+    """Whether the map that is drawn has seen its word."""
+    return _explains(maps, look) or shows_posterior(maps, look)
+
+
+def _chosen(maps: Maps, look: Look) -> bool:
+    """Whether the place that each word read is drawn, and no map."""
+    if _explains(maps, look):
+        return False
+    return maps.boxes is not None or (maps.hard and look.show in (None, "attention"))
 
 
 def kind(maps: Maps, look: Look = USUAL) -> str:
     """What is drawn, in plain words."""
+    if _explains(maps, look):
+        return EXPLANATIONS[maps.method]
     if shows_posterior(maps, look):
         return "where each word came from"
     if maps.boxes is not None:
         return f"glimpses, by {maps.mode}"
-    if maps.hard and not look.show:
+    if _chosen(maps, look):
         return f"hard attention, by {maps.mode}"
     return "soft attention" if maps.mode == "expectation" else "attention before each word"
 
@@ -60,7 +84,7 @@ def kind(maps: Maps, look: Look = USUAL) -> str:
 def note(maps: Maps, look: Look = USUAL) -> str:
     """What is drawn, and whether the caption is whole."""
     ending = "; cut off at the length limit" if maps.cut_off else ""
-    return kind(maps, look) + ending + ("" if maps.sentinel is None else "; % is the sentinel's share")
+    return kind(maps, look) + ending + "; % is the sentinel's share" * any(sentinel_shares(maps, look))
 
 
 def lights(maps: Maps, look: Look = USUAL) -> np.ndarray:
@@ -69,6 +93,7 @@ def lights(maps: Maps, look: Look = USUAL) -> np.ndarray:
     Scaling each word to its own peak would make the most diffuse map the brightest.
     """
     shown = maps.posterior if shows_posterior(maps, look) else maps.attention
+    shown = maps.explanation if _explains(maps, look) else shown
     weights = (
         np.nan_to_num(np.asarray(shown, np.float32), nan=0, posinf=0).clip(min=0).reshape(len(maps.words), -1)
     )
@@ -82,11 +107,11 @@ def lights(maps: Maps, look: Look = USUAL) -> np.ndarray:
 
 def word_boxes(maps: Maps, look: Look = USUAL) -> np.ndarray | None:
     """[T, boxes, 4] each word's chosen location or glimpse, in the view; None where a map is drawn."""
+    if not _chosen(maps, look):
+        return None
     if maps.boxes is not None:
         boxes = np.nan_to_num(np.asarray(maps.boxes, np.float64))
         return boxes.clip(-4, 5)
-    if not maps.hard or look.show:
-        return None
     used = maps.used.reshape(len(maps.words), -1)
     chosen = maps.layout.boxes[used.argmax(axis=1), None]
     return chosen if maps.sentinel is None else np.where(used.max(axis=1)[:, None, None] > 0, chosen, NOWHERE)
@@ -94,7 +119,7 @@ def word_boxes(maps: Maps, look: Look = USUAL) -> np.ndarray | None:
 
 def sentinel_shares(maps: Maps, look: Look = USUAL) -> list[str]:
     """For each word, how much of the map that is drawn went to the sentinel; nothing where there is none."""
-    if maps.sentinel is None:
+    if maps.sentinel is None or _explains(maps, look):
         return [""] * len(maps.words)
     shown = maps.posterior if shows_posterior(maps, look) else None
     shares = maps.sentinel if shown is None else 1 - shown.reshape(len(shown), -1).sum(1)
@@ -136,6 +161,8 @@ def frames(maps: Maps, photo: Image.Image, look: Look = USUAL) -> list[Image.Ima
             for scale, box in enumerate(boxes[word]):
                 width = max(1, line // 2) if scale else line
                 draw.rectangle(_inside(_pixels(box, view)), outline=MARK, width=width)
+        if maps.region:
+            draw.rectangle(_inside(_pixels(maps.region, (0, 0, *photo.size))), outline=PATH, width=line)
     if boxes is None and not layout.grid:
         for frame, own in zip(result, lights(maps, look), strict=True):
             for region in np.argsort(-own, kind="stable")[:FRAMED]:

@@ -13,7 +13,7 @@ from PIL import Image, features
 
 from caption.base.maps import Maps
 from caption.render.contents import Entry, GalleryItem
-from caption.render.frames import check, lights, note, photograph, sentinel_shares, word_boxes
+from caption.render.frames import check, lights, note, photograph, seen_word, sentinel_shares, word_boxes
 from caption.render.looks import USUAL, Look
 
 PAGE_BYTES = 13_500_000  # what a gallery's data aims to stay within
@@ -52,7 +52,7 @@ def json_line(record: dict[str, Any]) -> str:
     return json.dumps(record, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c") + "\n"
 
 
-def thumbnail(maps: Maps, budget: int) -> str:
+def thumbnail(maps: Maps | Image.Image, budget: int) -> str:
     """The photograph as a data URL of at most `budget` characters, or of the least that is legible."""
     budget = min(max(budget, FEWEST_BYTES), MOST_BYTES)
     photo = photograph(maps, min(LARGEST, round(math.sqrt(budget / _BYTES_PER_PIXEL))), enlarge=False)
@@ -74,18 +74,23 @@ def _data_url(photo: Image.Image, quality: int) -> str:
 def _entry_record(entry: Entry, look: Look) -> dict[str, Any]:
     maps = entry.maps
     check(maps)
+    mapped = bool(maps.attention.size)  # another system's caption has no maps
     scored = entry.cider is not None and math.isfinite(entry.cider)
     record: dict[str, Any] = {
         "text": maps.text,
         "words": list(maps.words),
         "view": [round(float(edge), 4) for edge in maps.view],
-        "note": note(maps, look),
+        "note": note(maps, look) if mapped or not maps.words else "no maps",
         "cider": round(float(entry.cider or 0), 2) if scored else None,
     }
-    if not maps.words:
+    if not mapped:
         return record
-    if maps.sentinel is not None:
-        record["shares"] = sentinel_shares(maps, look)
+    if any(shares := sentinel_shares(maps, look)):
+        record["shares"] = shares
+    if seen_word(maps, look):
+        record["seen"] = True
+    if maps.region:
+        record["region"] = maps.region
     boxes = word_boxes(maps, look)
     if boxes is not None:
         return record | {"boxes": boxes.round(4).tolist(), "path": maps.boxes is not None}

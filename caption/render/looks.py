@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass
 
+from caption.base.maps import EXPLANATIONS
 from caption.config.options import chosen
 
 FORMATS = ("png", "pdf", "svg", "gif")
 STYLES = ("heat", "glow", "outline")  # the first is the default
-SHOWN = ("prior", "posterior")
+SHOWN = (
+    "attention",
+    "prior",
+    "posterior",
+    *EXPLANATIONS,
+)  # "attention" is the prior, or the cell that was read
 
 
 @dataclass(frozen=True)
@@ -14,6 +20,11 @@ class Look:
     style: str = STYLES[0]
     show: str | None = None  # None: where each word came from, as nearly as the model can say
     given: tuple[str, ...] = ()  # those of the two that were asked for
+
+    @property
+    def method(self) -> str | None:
+        """The explanation that it asks for, if any."""
+        return self.show if self.show in EXPLANATIONS else None
 
     @staticmethod
     def of(style: str | None = None, show: str | None = None) -> "Look":

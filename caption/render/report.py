@@ -6,8 +6,8 @@ from pathlib import Path
 
 from caption.base import atomic
 from caption.errors import CaptionError
-from caption.render import curves, grounding, summary
-from caption.render.contents import SIGNIFICANCE, Report, SeedGroup
+from caption.render import curves, grounding, sections, summary
+from caption.render.contents import Report, SeedGroup
 from caption.render.document import html_path, write_document
 from caption.render.export import TABLES as TABLES
 from caption.render.export import table_files, table_texts
@@ -29,7 +29,7 @@ def save_report(report: Report, path: Path | str, look: Look = USUAL) -> list[Pa
         report=report,
         models=[group.name for group in report.groups],
         summary=summary,
-        significance=SIGNIFICANCE,
+        sections=sections,
         charts=_charts(report.groups),
         lines=gallery_lines(report.gallery, look),
     )

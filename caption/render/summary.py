@@ -2,41 +2,39 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 from caption.render.contents import METRICS, SIGNIFICANCE, UNTESTED, Difference, Report, SeedGroup
+from caption.scoring.grounding import HALLUCINATION, KINDS
 
 Table = tuple[list[str], list[list[object]]]
 
-_ATTENTION = {
+_ATTENTION = {  # of the attention, over people and things alike
     "words": "Words judged",
-    "mass": "Mass in region",
-    "blind_mass": "Word-blind mass",
-    "uniform_mass": "Uniform mass",
-    "centre_mass": "Centre mass",
-    "peak": "Peak in region",
-    "blind_peak": "Word-blind peak",
-    "uniform_peak": "Uniform peak",
-    "centre_peak": "Centre peak",
+    **{
+        prefix + key: f"{control} {name}".strip().capitalize() + ", all words"
+        for key, name in (("mass", "mass"), ("peak", "pointing"))
+        for prefix, control in (
+            ("", ""),
+            ("blind_", "word-blind"),
+            ("uniform_", "uniform"),
+            ("centre_", "centre"),
+        )
+    },
     "entropy": "Entropy",
     "movement": "Movement",
 }
-
-
 _NAMED_THINGS = {
-    "things_peak": "Things: prior's peak",
-    "things_blind_peak": "Things: word-blind prior",
-    "things_posterior_peak": "Things: posterior's peak",
-    "things_posterior_blind_peak": "Things: word-blind posterior",
+    "things_peak": "Pointing",
+    "things_blind_peak": "Word-blind pointing",
+    "things_posterior_peak": "Posterior's pointing",
+    "things_posterior_blind_peak": "Posterior's word-blind pointing",
     "chair_s": "CHAIR-s",
 }
-
-
-# What a verdict speaks of, and whether more is better.
-_HEADLINE = {
-    "things_peak": ("the prior's pointing", 1),
-    "things_posterior_peak": ("the posterior's pointing", 1),
-    "chair_s": ("CHAIR-s", -1),
-}
+SCOPE_NAMES = {"things_": "things", "people_": "people", "": "all words"}
+MAP_NAMES = {kind: kind for kind in KINDS} | {"prior": "attention", "gradcam": "Grad-CAM"}
+MEASURES = {"peak": "pointing", "mass": "mass", "deletion": "deletion"}
+CHAIR = dict(zip(HALLUCINATION, ("CHAIR-s", "CHAIR-i"), strict=True))
 LEADING = ("bleu4", "cider")  # on the page, where a phone shows only the first columns
 
 
@@ -84,41 +82,57 @@ def winner(difference: Difference, metric: str) -> str | None:
 
 
 def verdict(difference: Difference) -> str:
-    """Which of a pair's differences are significant, and what the tests leave out."""
-    ahead: dict[str | None, list[str]] = {difference.a: [], difference.b: [], None: []}
-    for metric in difference.metrics:
-        ahead[winner(difference, metric)].append(METRICS.get(metric, metric))
-    level = ahead.pop(None)
-    sentences = [
-        f"{name} is significantly ahead of {other} on {_listed(ahead[name], 'and')}."
-        for name, other in ((difference.a, difference.b), (difference.b, difference.a))
-        if ahead[name]
-    ]
-    if not sentences:
-        sentences = [f"No significant difference between {difference.a} and {difference.b} on any metric."]
-    elif level:
-        sentences.append(f"No significant difference on {_listed(level, 'or')}.")
-    broken = [collapse(name, text) for name, text in difference.collapsed.items()]
-    return " ".join([*broken, *sentences, *_attention_verdict(difference), *_caveat(difference)])
+    """Who leads in CIDEr and by how much, every significant difference, and what the tests leave out."""
+    sentences = [collapse(name, text) for name, text in difference.collapsed.items()]
+    if "cider" in difference.metrics:
+        value, _, _, p = difference.metrics["cider"]
+        first, second = (difference.a, difference.b)[:: 1 if value > 0 else -1]
+        call = f"{'' if winner(difference, 'cider') else 'not '}significant ({p_value(p)})"
+        lead = f"{first} is {signed(abs(value))[1:]} CIDEr ahead of {second}; {call}."
+        sentences.append(lead if value else f"{difference.a} and {difference.b} have the same CIDEr.")
+    ahead: dict[bool, list[str]] = {True: [], False: []}  # by whether it is `a`
+    for name, (value, _, _, p) in {**difference.metrics, **difference.attention}.items():
+        if name != "cider" and p < SIGNIFICANCE and value:
+            size = signed(abs(value))[1:] if name in difference.metrics else _size(name, abs(value))
+            ahead[(value > 0) != (name in CHAIR)].append(
+                f"{METRICS.get(name) or measure_name(name)} (by {size})"
+            )
+    for name, is_a in ((difference.a, True), (difference.b, False)):
+        sentences += [f"{name} is significantly better in {_listed(ahead[is_a], 'and')}."] * bool(ahead[is_a])
+    if not any(ahead.values()):
+        sentences.append("No other difference is significant.")
+    return " ".join([*sentences, *_caveat(difference)])
+
+
+def _size(name: str, value: float) -> str:
+    return f"{value:.2f}" if name.endswith("deletion") else f"{100 * value:.1f} points"
+
+
+def measure_name(key: str) -> str:
+    """In words, from a name of scoring/grounding.py."""
+    for (scope, words), (kind, prefix), (measure, name) in product(
+        SCOPE_NAMES.items(), KINDS.items(), MEASURES.items()
+    ):
+        if key == scope + prefix + measure:
+            return f"the {MAP_NAMES[kind]}'s {name}" + f" on {words}" * (scope != "things_")
+    return CHAIR.get(key, key)
+
+
+def follows(group: SeedGroup) -> str:
+    """Whether a model's maps follow the word, in one sentence; nothing where that was not measured."""
+    clauses: list[str] = []
+    for kind, prefix in KINDS.items():
+        if (name := f"things_{prefix}peak") in group.controls:
+            gain, _, _, p = group.controls[name]
+            does = "follows" if gain > 0 and p < SIGNIFICANCE else "does not measurably follow"
+            value = group.intervals[name][0]
+            figures = f"pointing {value:.0%}, word-blind {value - gain:.0%}, {p_value(p)}"
+            clauses.append(f"{MAP_NAMES[kind]} {does} {'it' if clauses else 'the word'} ({figures})")
+    return f"{group.name}: its {'; its '.join(clauses)}." if clauses else ""
 
 
 def collapse(name: str, text: str) -> str:
     return f"{name} has collapsed: it gives nearly every image the caption {text!r}."
-
-
-def _attention_verdict(difference: Difference) -> list[str]:
-    sentences, level = [], []
-    for name, (label, better) in _HEADLINE.items():
-        if name in difference.attention:
-            value, _, _, p = difference.attention[name]
-            if p < SIGNIFICANCE:
-                leader = difference.a if value * better > 0 else difference.b
-                sentences.append(
-                    f"{leader} is significantly better in {label}, by {100 * abs(value):.1f} points."
-                )
-            else:
-                level.append(label)
-    return sentences + [f"No significant difference in {_listed(level, 'or')}."] * bool(level)
 
 
 def _caveat(difference: Difference) -> list[str]:

@@ -14,6 +14,7 @@ from caption.render.spool import Spool, write_pieces
 
 Row = Sequence[object]
 
+_LETTERS = 70  # of small type in the 345 points of a line of LaTeX's article
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _BREAK = re.compile(r"\r\n|[\n\r\v\f\x85\u2028\u2029]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
@@ -44,6 +45,24 @@ def latex_table(header: Row, rows: Iterable[Row]) -> str:
     head, *lines = (" & ".join(_latex(cell) for cell in row) + r" \\" for row in (header, *body))
     parts = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *lines, r"\hline"]
     return "\n".join([*parts, r"\end{tabular}", ""])
+
+
+def fitted_latex(header: Row, rows: Sequence[Row]) -> str:
+    """In small type. Columns that would not fit the width of an article go on in another `tabular` below."""
+    widths = [2 + max(len(_text(row[column])) for row in (header, *rows)) for column in range(len(header))]
+    parts = [[0]]
+    for column in range(1, len(header)):
+        if len(parts[-1]) > 1 and sum(widths[one] for one in (*parts[-1], column)) > _LETTERS:
+            parts.append([0])
+        parts[-1].append(column)
+    pieces = (
+        latex_table([header[n] for n in part], [[row[n] for n in part] for row in rows]) for part in parts
+    )
+    return (
+        "{\\small\\setlength{\\tabcolsep}{4pt}\\noindent\n"
+        + "\\par\\medskip\\noindent\n".join(pieces)
+        + "\\par}\n"
+    )
 
 
 def csv_table(header: Row, rows: Iterable[Row]) -> str:
@@ -91,7 +110,7 @@ def _text(cell: object) -> str:
 
 def _numeric_columns(columns: int, rows: Sequence[Row]) -> list[bool]:
     """Whether each column's cells begin with a number, as "21.5 (20.1 to 22.8)" does."""
-    firsts = [[re.split("[ %]", _text(row[i]))[0] for row in rows if _text(row[i])] for i in range(columns)]
+    firsts = [[re.split("[ %*]", _text(row[i]))[0] for row in rows if _text(row[i])] for i in range(columns)]
     return [
         bool(column) and all(_NUMBER.fullmatch(first.removeprefix("+")) for first in column)
         for column in firsts

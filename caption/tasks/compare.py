@@ -9,14 +9,17 @@ from itertools import chain, combinations
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 
 from caption.analysis.groups import Evaluation, Member, grouped, run_name
+from caption.base.maps import Maps
 from caption.base.outputs import guard, replaceable
+from caption.config.effect import name_inert
 from caption.config.keywords import ReadingAndSearch
 from caption.config.settings import SearchSettings
-from caption.data.dataset import Example
-from caption.data.inputs import Data, dataset_files, open_data, take_reading
+from caption.data.dataset import Dataset, Example
+from caption.data.inputs import Data, choose_split, dataset_files, open_data, take_reading
 from caption.errors import CaptionError, warn
 from caption.features.precomputed.store import Store
 from caption.inference.captioner import Captioner
@@ -28,17 +31,21 @@ from caption.render.looks import Look
 from caption.render.report import save_report
 from caption.scoring.bootstrap import corrected, intervals, paired_test
 from caption.scoring.diversity import collapsed
-from caption.scoring.grounding import control_tests, group_tests
-from caption.scoring.metrics import image_statistics
+from caption.scoring.grounding import Grounding, control_tests, group_tests
+from caption.scoring.meteor import meteor_wanted
+from caption.scoring.metrics import image_statistics, score_captions
+from caption.scoring.results import read_results
 from caption.scoring.tallies import Resampled
 from caption.tasks.evaluate import evaluate
+from caption.tasks.score import absent_objects, named_examples
+from caption.text.tokenisers import choose_tokeniser, tokenise
 from caption.training.identity import Identity, idle
 from caption.training.run import Run
 
 log = logging.getLogger(__name__)
 GALLERY = 1000  # images at most; the scores cover the whole split
 AUTHORS: dict[str, Any] = {"beam": 5, "length_penalty": 0.0, "mode": "expectation"}
-AUTHORS |= {"no_repeat": 0, "groups": 1, "temperature": 0.0, "top_p": 1.0}
+AUTHORS |= {"no_repeat": 0, "repetition_penalty": 1.0, "groups": 1, "temperature": 0.0, "top_p": 1.0}
 AUTHORS_NOTE = "; the authors' search is beam 5 with no length penalty, and reads hard attention as soft"
 
 
@@ -60,6 +67,7 @@ def compare(
     limit: int | None = None,
     regions: str = "box",
     deletion: bool | None = None,
+    explain: str | Sequence[str] | None = None,
     skip_bad_images: bool = False,
     search_seed: int = 0,
     style: str | None = None,
@@ -72,6 +80,7 @@ def compare(
 ) -> Report:
     """Evaluate the models on one split, as `evaluate` does, and write the report with its tables.
 
+    A model may also be another system's results file, in COCO's format.
     `modes` has a decoding mode for each model, and `labels` a name for each model or each group of seeds.
     METEOR is scored if `meteor` says so, or `columns` holds it. With `authors_search` each model is also scored as
     the code of Xu et al. decodes by default, and tested against the others that are scored so.
@@ -83,27 +92,46 @@ def compare(
         raise CaptionError(f"Give --modes for each of the {len(models)} models, or one --mode for them all.")
     if labels and len(labels) > len(models):
         raise CaptionError(f"There are {len(labels)} --labels for {len(models)} models.")
-    files = [find_model(model) for model in models]
+    files = [Path(one).expanduser() if _is_results(one) else find_model(one) for one in models]
     dataset = open_data(data, images, photographs_optional=features is not None, **take_reading(options))
-    inputs = chain(model_files(files, features), dataset_files(dataset))
+    inputs = chain(files, model_files([], features), dataset_files(dataset))
     guard([(page, "page"), *table_files(page, len(models) > 1)], inputs, overwrite)
+    methods = [*filter(None, [look.method]), *([explain] if isinstance(explain, str) else explain or ())]
     measure = partial(
         evaluate, data=dataset, split=split, limit=limit, regions=regions, deletion=deletion, output=output,
-        overwrite=overwrite,
-        skip_bad_images=skip_bad_images, search_seed=search_seed, device=device, cache=cache,
-        meteor="meteor" in chosen if meteor is None else meteor, **options,
+        overwrite=overwrite, explain=methods, skip_bad_images=skip_bad_images, search_seed=search_seed,
+        device=device, cache=cache, meteor="meteor" in chosen if meteor is None else meteor, **options,
     )  # fmt: skip
-    store, members, as_authors, reads = None if features is None else Store(features, cache), [], [], []
+    split = choose_split(dataset, split)
+    scored: Sequence[Example] = dataset.limited(limit).split(split)
+    given = {file: _captions(file, dataset, split, scored) for file in files if _is_results(file)}
+    store, ours, as_authors, reads = None if features is None else Store(features, cache), {}, [], []
     for number, file in enumerate(files):
         mode = modes[number] if modes else options.get("mode")
+        if file in given:
+            if modes and mode != "auto":
+                warn(f"No effect from --modes {mode} on {file}: its captions are already written.")
+            continue
         log.info(f"Evaluating {run_name(file)}")
         model = load(file, device).showing(map_layer, map_heads)
         reads.append(model.encoder.absent)
-        members.append(_member(file, model, measure(model, mode=mode, features=store if reads[-1] else None)))
+        ours[number] = _member(file, model, measure(model, mode=mode, features=store if reads[-1] else None))
         if authors_search:
             result = measure(model, **AUTHORS, output=None, features=store if reads[-1] else None)
             as_authors.append(_member(file, model, result))
-    if store and not any(reads):
+    if ours:
+        like = next(iter(ours.values())).evaluation
+        scored, tokeniser = like.examples, like.conditions["tokeniser"]
+    else:
+        tokeniser = choose_tokeniser(text for example in scored for text in example.captions)
+        unused = {"features": features, "explain": methods, "authors_search": authors_search, **options}
+        name_inert(filter(unused.get, unused), dict.fromkeys(unused, "there are only results files"))
+    members = [
+        ours.get(number)
+        or _system(file, given[file], dataset, split, scored, tokeniser, measure.keywords["meteor"])
+        for number, file in enumerate(files)
+    ]
+    if store and ours and not any(reads):
         warn("No effect from --features: every model reads photographs.")
     if len({tuple(one.name for one in member.evaluation.examples) for member in members}) > 1:
         raise CaptionError(
@@ -114,7 +142,7 @@ def compare(
     groups = grouped(members, labels)
     others = {
         f"{name}, authors' search": own
-        for name, own in grouped(as_authors, labels if as_authors else None).items()
+        for name, own in grouped(as_authors, None if given or not as_authors else labels).items()
     }
     pairs, groups = [*combinations(groups, 2), *combinations(others, 2)], groups | others
     samples = {name: [member.statistics for member in own] for name, own in groups.items()}
@@ -128,13 +156,13 @@ def compare(
     attention = corrected([group_tests(judged[a], judged[b]) for a, b in pairs], "things_peak")
     firsts = [own[0] for own in groups.values()]
     first = firsts[0].evaluation
-    beams = sorted({member.evaluation.conditions["beam"] for member in members})
+    beams = sorted({member.evaluation.conditions["beam"] for member in ours.values()})
     rows = {name: _group(name, own, judged[name], chosen) for name, own in groups.items()}
     broken = {name: row.collapsed for name, row in rows.items() if row.collapsed is not None}
     report = Report(
         title=" / ".join(groups) if len(groups) < 4 else f"{len(groups)} captioners compared",
-        conditions=f"{dataset.title}, {first.conditions['split']} split, {len(first.examples):,} images, "
-        f"beam {' and '.join(map(str, beams))}{AUTHORS_NOTE * authors_search}",
+        conditions=f"{dataset.title}, {first.conditions['split']} split, {len(first.examples):,} images"
+        + f", beam {' and '.join(map(str, beams))}{AUTHORS_NOTE * authors_search}" * bool(beams),
         groups=list(rows.values()),
         differences=[
             Difference(
@@ -165,6 +193,47 @@ def compare(
         elif stale.exists():
             warn(f"{stale} is no part of this report, which has no differences to test.")
     return report
+
+
+def _is_results(name: str | Path) -> bool:
+    return Path(name).suffix.lower() in (".json", ".jsonl") and not Path(name).is_dir()
+
+
+def _captions(file: Path, dataset: Dataset, split: str, wanted: Sequence[Example]) -> dict[str, str]:
+    """Those of a results file, by their images' names."""
+    results = read_results(file)
+    examples, _ = named_examples([str(key) for key in results], {split: dataset.split(split)}, dataset, file)
+    captions = {example.name: text for example, text in zip(examples, results.values(), strict=True)}
+    if missing := [example.name for example in wanted if example.name not in captions]:
+        raise CaptionError(
+            f"{file} has no caption for {len(missing):,} of the {len(wanted):,} images, such as {missing[0]}. "
+            "Caption them all, or compare on the first N with --limit N."
+        )
+    return captions
+
+
+def _system(
+    file: Path,
+    captions: dict[str, str],
+    dataset: Dataset,
+    split: str,
+    examples: Sequence[Example],
+    tokeniser: str,
+    meteor: bool,
+) -> Member:
+    """Another system, of which only the captions are known."""
+    texts, references = [captions[one.name] for one in examples], [one.captions for one in examples]
+    scores = score_captions(texts, references, tokeniser, meteor_wanted(meteor, tokeniser, references))
+    grounding = Grounding(absent_objects(dataset, examples, texts, tokeniser))
+    conditions = {"split": split, "tokeniser": tokeniser, "seed": None, "encoder": "", "mode": "results file"}
+    result = Evaluation(scores, grounding.figures(), conditions, examples, texts, [], grounding)
+    per_image, entries = image_statistics(texts, references, tokeniser), []
+    for example, text, cider in zip(examples[:GALLERY], texts, per_image.cider, strict=False):
+        if example.path.is_file():
+            words = tokenise(text, tokeniser)
+            nothing = np.zeros((len(words), 0, 0))
+            entries.append(Entry(Maps(example.path, text, words, nothing, nothing), float(cider)))
+    return Member(file.stem, {}, object(), result, per_image, [], entries)
 
 
 def _shown(result: Evaluation) -> list[Example]:

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 
@@ -23,6 +23,7 @@ from caption.inference.captioner import Captioner
 from caption.inference.description import Description
 from caption.inference.loading import file_example
 from caption.inference.saved import DEFAULT_MODEL, Models, model_files, open_model
+from caption.inference.steering import Region, checked_region
 from caption.render.looks import FORMATS, Look
 from caption.scoring.results import write_results
 
@@ -38,6 +39,8 @@ def describe(
     map_layer: int | None = None,
     map_heads: str | None = None,
     attend: str | None = None,
+    region: Region = None,
+    prefix: str | None = None,
     overlay: str | Path | None = None,
     formats: Sequence[str] = ("png",),
     style: str | None = None,
@@ -85,7 +88,9 @@ def describe(
     )
     ids = image_ids(files, listed_ids) if output else {}
     if not (overlay or page):
-        name_inert(look.given, dict.fromkeys(look.given, "it needs --overlay or --page"))
+        drawn = [name for name in look.given if name != "show" or not look.method]
+        name_inert(drawn, dict.fromkeys(drawn, "it needs --overlay or --page"))
+    asked: Any = {"region": checked_region(region), "explain": look.method}
     captioner = open_model(model, device, ensemble, map_layer, map_heads)
     store = None if features is None else Store(features)
     if store and captioner.encoder.absent:
@@ -101,14 +106,23 @@ def describe(
     if attend is None:
         settings = captioner.search_settings(**search)
         results = captioner.describe_each(
-            files, n_best=n_best, seed=search_seed, on_error=report, features=store, **search
+            files,
+            n_best=n_best,
+            seed=search_seed,
+            on_error=report,
+            features=store,
+            prefix=prefix,
+            **asked,
+            **search,
         )
     else:
         settings = captioner.search_settings(mode=search.get("mode"), temperature=0.0, top_p=1.0)
         idle = [name for name, value in search.items() if value is not None and name != "mode"]
-        idle += ["n_best"] * (n_best != 1)
+        idle += ["n_best"] * (n_best != 1) + ["prefix"] * bool(prefix)
         name_inert(idle, dict.fromkeys(idle, "--attend gives the caption, so there is no search"))
-        results = _attend_each(captioner, files, attend, search.get("mode"), search_seed, report, store)
+        results = _attend_each(
+            captioner, files, attend, search.get("mode"), search_seed, report, store, asked
+        )
     check_seed(search_seed, settings)
     with contextlib.ExitStack() as stack, enough_memory("--beam or --max-length"):
         gallery = table = None
@@ -166,6 +180,7 @@ def _attend_each(
     seed: int,
     report: Callable,
     store: Store | None,
+    asked: dict[str, Any],
 ) -> Iterator[Description]:
     for file in files:
         try:
@@ -174,7 +189,7 @@ def _attend_each(
         except CaptionError as error:
             report(error)
         else:
-            yield model.attend(file, text, mode, seed, features=store)
+            yield model.attend(file, text, mode, seed, features=store, **asked)
 
 
 def _stems(given: Sequence[Path], files: Sequence[Path]) -> dict[Path, str]:

@@ -12,9 +12,12 @@ from caption.analysis.correctness import Judging
 from caption.analysis.details import detail_files, gather_details
 from caption.analysis.groups import Evaluation
 from caption.base import ranks
+from caption.base.maps import EXPLANATIONS
 from caption.base.outputs import guard
+from caption.base.progress import progress
 from caption.config.effect import check_seed, name_inert
 from caption.config.keywords import ReadingAndSearch
+from caption.config.options import chosen
 from caption.data.dataset import Dataset, Example
 from caption.data.inputs import Data, choose_split, dataset_files, open_data, take_reading
 from caption.data.regions import Regions, find_regions
@@ -55,6 +58,7 @@ def evaluate(
     nltk_bleu: bool | None = None,
     regions: str = "box",
     deletion: bool | None = None,
+    explain: str | Sequence[str] | None = None,
     skip_bad_images: bool = False,
     search_seed: int = 0,
     overwrite: bool = False,
@@ -66,8 +70,10 @@ def evaluate(
 
     METEOR is scored where its extra is installed, unless `meteor` says otherwise. Under torchrun the
     images are shared out, and only the first process scores them. `details` is a CSV file to write, or
-    True to have the rows in the result alone.
+    True to have the rows in the result alone. `explain` lists the explanations to make and to judge.
     """
+    asked = [explain] if isinstance(explain, str) else explain or ()
+    methods = list(dict.fromkeys(chosen("--explain", one, EXPLANATIONS) for one in asked))
     whole = open_data(data, images, photographs_optional=features is not None, **take_reading(options))
     dataset = whole.limited(limit)
     split = choose_split(dataset, split)
@@ -125,10 +131,16 @@ def evaluate(
     if deletion is not False and known and isinstance(served, EnsembleFeatures):
         warn("The deletion test is left out: it needs an ensemble whose models share their encoder.")
         deletion = False
-    judging = Judging(captioner, examples, served, settings.mode, search_seed)
+    judging = Judging(captioner, examples, served, settings.mode, search_seed, methods)
+    if methods:
+        if known is None:
+            warn("No regions are known for this data, so the explanations are not judged.")
+        each = enumerate(progress(found, "explanations", "image"))
+        found = [judging.explained(image, [one])[0] for image, one in each]
+        result = replace(result, found=found)
     if known is not None:
         conditions["regions"] = known.source
-        grounding = judging.grounding(known, texts, deletion is not False)
+        grounding = judging.grounding(known, texts, deletion is not False, found)
         resampled = Resampled([grounding.tallies])
         measured = {"intervals": resampled.intervals(), "controls": control_tests(resampled)}
         result = replace(result, attention=attention | grounding.figures(), grounding=grounding, **measured)  # type: ignore[arg-type]

@@ -19,6 +19,7 @@ from caption.inference.captioner import Captioner
 from caption.inference.description import Description
 from caption.inference.loading import Source, several
 from caption.inference.saved import DEFAULT_MODEL, Models, find_model, listed, model_files, open_model
+from caption.inference.steering import Region, checked_region
 from caption.render.comparison import COLUMN, Block, comparison_figure
 from caption.render.figures import figure_format, save_figure
 from caption.render.looks import Look
@@ -41,7 +42,9 @@ def figure(
     width: float | None = None,
     axes: Axes | None = None,
     style: str | None = None,
-    show: str | None = None,
+    show: str | Sequence[str] | None = None,
+    region: Region = None,
+    prefix: str | None = None,
     features: str | Path | None = None,
     map_layer: int | None = None,
     map_heads: str | None = None,
@@ -52,9 +55,13 @@ def figure(
 ) -> Figure:
     """Each model's maps of the chosen words on each image, in a new Matplotlib figure or in your `axes`.
 
-    With words="all" each model shows every word of its own caption, as in Figure 2 of Xu et al.
+    With words="all" each model shows every word of its own caption, as in Figure 2 of Xu et al. A list as
+    `show`, such as ["attention", "evidence"], gives each model a row for each kind of map.
     """
-    images, given, look = list(several(paths)), listed(models), Look.of(style, show)
+    images, given, box = list(several(paths)), listed(models), checked_region(region)
+    looks = [Look.of(style, one) for one in ([show] if isinstance(show, str) else show or ())] or [
+        Look.of(style)
+    ]
     texts = [attend] if isinstance(attend, str) else list(attend or ())
     counts: dict[str, tuple[Sequence | None, Sequence, str]] = {
         "--labels": (labels, given, "models"),
@@ -76,6 +83,7 @@ def figure(
         inputs = model_files(given, features, *(one for one in images if isinstance(one, str | Path)))
         guard([(out, figure_format(Path(out)))], inputs, overwrite)
     idle = [name for name, value in search.items() if texts and value is not None and name != "mode"]
+    idle += ["prefix"] * bool(texts and prefix)
     name_inert(idle, dict.fromkeys(idle, "--attend gives the caption, so there is no search"))
 
     rows, common, reads = [], set(), False
@@ -93,25 +101,33 @@ def figure(
         options: Any = {} if texts else dict(search)
         options["mode"] = modes[number] if modes else search.get("mode")
         check_seed(search_seed, model.search_settings(**options))
-        options |= {"seed": search_seed, "features": features if model.encoder.absent else None}
+        options |= {"region": box} | ({} if texts else {"prefix": prefix})
         reads |= model.encoder.absent
-        pairs = zip(images, texts, strict=False)
-        found = [model.attend(*pair, **options) for pair in pairs] or model.describe(images, **options)
-        rows.append([replace(result, model=label) for result in found])
+        ready = [
+            model.encoded(image, features=features if model.encoder.absent else None) for image in images
+        ]
+        for look in looks:
+            asked = options | {"seed": search_seed, "explain": look.method}
+            found = [model.attend(*pair, **asked) for pair in zip(ready, texts, strict=False)]
+            found = found or [model.describe(image, **asked)[0] for image in ready]
+            rows.append([replace(result, model=label) for result in found])
         common |= set(model.vocabulary.words[:COMMONEST])
         wanted += tokenise(typed, model.vocabulary.tokeniser)
     if features is not None and not reads:
         warn("No effect from --features: every model reads photographs.")
     wanted = list(dict.fromkeys(wanted))
     every = typed.strip().lower() == "all"
-    blocks = [Block(own, None if every else _words(own, wanted, common)) for own in zip(*rows, strict=True)]
+    shows = [look.show for look in looks] * len(given)
+    blocks = [
+        Block(own, None if every else _words(own, wanted, common), shows) for own in zip(*rows, strict=True)
+    ]
     if not every and (unsaid := set(wanted).difference(*(block.words or () for block in blocks))):
         said = "; ".join(dict.fromkeys(maps.text for block in blocks for maps in block.rows))
         message = f"No caption has {', '.join(sorted(unsaid))}. They are: {said}. --attend draws a caption of your own."
         if not any(block.words for block in blocks):
             raise CaptionError(message)
         warn(message)
-    drawn = comparison_figure(blocks, look, width or COLUMN, axes)
+    drawn = comparison_figure(blocks, looks[0], width or COLUMN, axes)
     if out is not None:
         save_figure(drawn, Path(out))
     return drawn

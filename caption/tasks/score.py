@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -46,7 +46,7 @@ def score(
     elif split:
         by_split = {split: dataset.split(split)}
     keys = [str(key) for key in captions]
-    examples, holding = _named(keys, by_split, dataset, results)
+    examples, holding = named_examples(keys, by_split, dataset, results)
     scored = {example.name for example in examples}
     holding = holding or [one for one, own in by_split.items() if any(each.name in scored for each in own)]
     split, whole = "+".join(holding), sum(len(by_split[one]) for one in holding)
@@ -68,7 +68,10 @@ def score(
     )
     return {
         **scores,
-        **_chair(dataset, examples, texts, tokeniser),
+        **{
+            name: 100 * share
+            for name, share in absent_objects(dataset, examples, texts, tokeniser).means().items()
+        },
         "images": len(examples),
         "data": str(dataset.given or dataset.source),
         "split": split,
@@ -76,7 +79,7 @@ def score(
     }
 
 
-def _named(
+def named_examples(
     keys: list[str], by_split: dict[str, tuple[Example, ...]], dataset: Dataset, results: str | Path
 ) -> tuple[list[Example], list[str]]:
     """The image that each id means, and the split that holds them all, if one does."""
@@ -104,11 +107,13 @@ def _named(
     return [lookup[key] for key in keys], holding
 
 
-def _chair(dataset: Dataset, examples: list[Example], texts: list[str], tokeniser: str) -> dict[str, float]:
-    """In per cent, where COCO's boxes lie with the captions."""
+def absent_objects(
+    dataset: Dataset, examples: Sequence[Example], texts: list[str], tokeniser: str
+) -> Tallies:
+    """CHAIR, where COCO's boxes lie with the captions."""
     scored = replace(dataset, splits={"test": tuple(examples)})
     regions = find_regions(scored, "test") if tokeniser in ("word", "nltk") else None
     tallies = Tallies(len(examples))
     for image, (example, text) in enumerate(zip(examples, texts, strict=True)):
         count_absent(tallies, image, regions.objects(example, text) if regions else None)
-    return {name: 100 * value for name, value in tallies.means().items()}
+    return tallies

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
+from caption.text.tokenisers import tokenise
 from caption.text.treebank import undotted
 
 PAD, START, END, UNKNOWN = range(4)
@@ -14,7 +15,10 @@ SPECIAL = ("<pad>", "<start>", "<end>", "<unk>")
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The special ids are fixed and come first. No text maps to them, even if it is spelt alike."""
+    """The special ids are fixed and come first. No text maps to them, even if it is spelt alike.
+
+    So a word's id is not its place in `words`: use `vocabulary[id]` or `decode`, and `ids` or `encode`.
+    """
 
     words: tuple[str, ...]
     tokeniser: str = "word"
@@ -39,7 +43,14 @@ class Vocabulary:
         ids = {word: index for index, word in enumerate(self.words, len(SPECIAL))}
         return {undotted(word): index for word, index in ids.items()} | ids  # format 1 kept the dot of İ
 
+    def __getitem__(self, index: int) -> str:
+        if not 0 <= index < len(self):
+            raise IndexError(f"No word has the id {int(index)}. The ids run from 0 to {len(self) - 1}.")
+        return self.words[index - len(SPECIAL)] if index >= len(SPECIAL) else SPECIAL[index]
+
     def encode(self, words: Iterable[str]) -> list[int]:
+        """From a list of words, or from a text, which is tokenised first."""
+        words = tokenise(words, self.tokeniser) if isinstance(words, str) else words
         return [self.ids.get(word, UNKNOWN) for word in words]
 
     def target(self, words: Sequence[str], most: int) -> list[int]:
@@ -47,6 +58,4 @@ class Vocabulary:
         return self.encode(words[:most]) + [END] * (len(words) <= most)
 
     def decode(self, ids: Iterable[int]) -> list[str]:
-        return [
-            self.words[index - len(SPECIAL)] if index >= len(SPECIAL) else SPECIAL[index] for index in ids
-        ]
+        return [self[index] for index in ids]

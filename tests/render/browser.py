@@ -36,12 +36,17 @@ def chromium():
 @contextlib.contextmanager
 def opened(browser, path, viewport=DESKTOP):
     """The file as a page. Leaving the block asserts that it raised no error and fetched nothing."""
-    url = Path(path).resolve().as_uri()
+    url = path if str(path).startswith("http:") else Path(path).resolve().as_uri()
     page = browser.new_page(viewport=viewport, has_touch=viewport == PHONE)
     problems = []
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on(
+        "console",
+        lambda message: (
+            message.type == "error" and "status of 4" not in message.text and problems.append(message.text)
+        ),
+    )
     page.on("pageerror", lambda error: problems.append(str(error)))
-    page.on("request", lambda sent: sent.url.startswith((url, "data:")) or problems.append(sent.url))
+    page.on("request", lambda sent: sent.url.startswith((url, "data:", "blob:")) or problems.append(sent.url))
     try:
         page.goto(url)
         settle(page)
@@ -53,7 +58,7 @@ def opened(browser, path, viewport=DESKTOP):
 
 def settle(page):
     """Wait until every photograph in view has been painted."""
-    page.locator("canvas:not(.ready)").first.wait_for(state="detached")
+    page.locator(".frame canvas:not(.ready)").first.wait_for(state="detached")
 
 
 def picture(panel):

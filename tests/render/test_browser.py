@@ -57,7 +57,7 @@ def test_sort_search_pages_and_keyboard(browser, comparison):
         for order, top in tops.items():
             page.select_option("#sort", order)
             assert driver.names(page)[0] == f"{top}.jpg"
-        for query, found in {"CAT": "worst", "a kitten": "worst", "狗": "apart", "apart.j": "apart"}.items():
+        for query, found in {"CATS": "apart", "a kitten": "worst", "狗": "apart", "apart.j": "apart"}.items():
             page.fill("#search", query)
             assert driver.names(page) == [f"{found}.jpg"]
 
@@ -76,6 +76,78 @@ def test_a_word_lights_in_every_model_and_can_be_pinned(browser, comparison):
         page.keyboard.press("ArrowUp")
         assert first.locator(".word:focus").text_content() == "dog"
         assert page.locator(".word[tabindex='0']").count() == 24
+
+
+def test_captions_and_tables_can_be_taken_away(browser, comparison):
+    with driver.opened(browser, comparison) as page:
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page.locator(".words").first.select_text()
+        page.keyboard.press("Control+c")
+        assert page.evaluate("navigator.clipboard.readText()").strip() == "a dog"
+        assert page.evaluate("getSelection().empty(), find('a cat')") is False  # that is on the second page
+        assert page.evaluate("find('a dog')")
+        table = page.locator(".table", has=page.locator("#differences"))
+        for name, row in {
+            "LaTeX": r"soft minus hard & +0.5 & $-$3.0{*} \\",
+            "Markdown": "| soft minus hard | +0.5 (",
+        }.items():
+            table.get_by_label(f"Copy as {name}").click()
+            table.get_by_text(f"Copied as {name}").wait_for()
+            assert row in page.evaluate("navigator.clipboard.readText()")
+        with page.expect_download() as download:
+            table.get_by_label("Download as CSV").click()
+        assert download.value.suggested_filename == "differences.csv"
+        assert download.value.path().read_text().startswith("Pair,BLEU-4,CIDEr")
+
+
+def test_the_gallery_comes_back_as_it_was_left(browser, comparison):
+    def shown():
+        return [page.input_value(one) for one in ("#search", "#sort", "#page")], driver.names(page)
+
+    with driver.opened(browser, comparison) as page:
+        page.click(".jump")
+        page.fill("#search", "jp")
+        page.select_option("#sort", "worst")
+        page.click("#next")
+        left = shown()
+        page.reload()
+        assert shown() == left and len(left[1]) == 4
+        page.goto("data:,elsewhere")
+        page.go_back()
+        assert shown() == left
+
+
+def test_the_gallery_marks_what_is_found_and_what_was_not_said(browser, comparison):
+    with driver.opened(browser, comparison) as page:
+        page.fill("#search", "kitt ors")
+        assert page.locator("mark").all_text_contents() == ["ors", "Kitt"]
+        page.fill("#search", "apart")
+        driver.settle(page)
+        page.locator(".word").nth(1).click()
+        page.click("h1")
+        assert page.locator(".unsaid:visible").all_text_contents() == ["did not say “cats”"]
+        page.keyboard.press("Escape")
+        assert not page.locator(".unsaid:visible, .word.pinned").count()
+        width = page.locator(".frame").first.bounding_box()["width"]
+        page.click(".enlarge")
+        assert page.locator(".frame").first.bounding_box()["width"] > 1.5 * width
+        assert "hard attention" in (hint := page.text_content("#hint")) and "glimpse" not in hint
+
+        page.fill("#search", "")
+        page.locator(".word[tabindex='0']").last.focus()
+        for _ in range(12):
+            page.keyboard.press("Shift+Tab")
+            bar = page.locator(".controls").bounding_box()
+            assert page.locator(":focus").bounding_box()["y"] >= bar["y"] + bar["height"]
+
+
+def test_a_printed_page_keeps_its_columns_and_its_key(browser, comparison):
+    with driver.opened(browser, comparison, {"width": 680, "height": 900}) as page:
+        page.emulate_media(media="print")
+        assert page.locator("table").evaluate_all(
+            "all => all.every(one => one.getBoundingClientRect().right <= 680)"
+        )
+        assert page.is_visible(".key canvas") and not page.locator(".take:visible").count()
 
 
 def test_a_phone_shows_the_two_main_scores(browser, comparison):
@@ -99,7 +171,7 @@ def test_markup_stays_text(browser, tmp_path):
         assert page.locator(".panel .model").all_text_contents() == list(names)
         assert page.locator(".word").all_text_contents() == HOSTILE
         assert page.locator(".references li").all_text_contents() == HOSTILE
-        assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 3]
+        assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 4]
 
 
 def test_the_page_paints_what_the_figure_does(browser, tmp_path):

@@ -8,7 +8,7 @@ from PIL import Image
 from render.samples import group, item, maps, report
 
 from caption.errors import CaptionError
-from caption.render import gallery, summary
+from caption.render import gallery, grounding, summary
 from caption.render.contents import Difference, Entry, GalleryItem
 from caption.render.page import PageWriter
 from caption.render.report import save_report
@@ -25,7 +25,7 @@ def test_the_table_is_written_beside_the_page(tmp_path):
     assert [path.name for path in paths] == ["a.b.html", "a.b.md", "a.b.tex", "a.b.csv"]
     _, markdown, latex, table = (path.read_text("utf-8") for path in paths)
     assert "20.0 ± 0.2 (19.0 to 21.0)" in markdown and "10.0 min" in markdown
-    assert r"=soft\_1 & tiny" in latex and r"40.0\%" in latex
+    assert r"=soft\_1 & 20.0 & 20.0 & 20.0 $\pm$ 0.2" in latex and "40.0%" in markdown
     first, second = csv.DictReader(table.splitlines())
     assert (first["model"], first["cider_spread"], first["attention_mass"]) == ("'=soft_1", "0.25", "")
     assert (second["bleu4"], second["bleu4_low"], second["attention_mass"]) == ("18.125", "17.125", "0.4")
@@ -38,11 +38,37 @@ def test_regions_that_no_word_named_are_not_tabled():
 
 def test_verdicts():
     assert summary.verdict(report().differences[0]) == (
-        "hard is significantly ahead of soft on CIDEr. No significant difference on BLEU-4."
+        "hard is 3.0 CIDEr ahead of soft; significant (p = 0.002). No other difference is significant."
     )
     for p in (1.0, 0.05, float("nan")):
-        assert summary.verdict(Difference("a", "a", {"cider": (1, 0, 2, p)})).startswith("No significant")
+        assert "1.0 CIDEr ahead of a; not significant" in summary.verdict(
+            Difference("a", "a", {"cider": (1, 0, 2, p)})
+        )
+    maps = {
+        "people_deletion": (0.25, 0, 1, 0.02),
+        "chair_i": (0.03, 0, 1, 0.01),
+        "things_peak": (0.5, 0, 1, 0.2),
+    }
+    assert summary.verdict(Difference("a", "b", {"bleu1": (-2, -3, -1, 0.04)}, maps)) == (
+        "a is significantly better in the attention's deletion on people (by 0.25). "
+        "b is significantly better in BLEU-1 (by 2.0) and CHAIR-i (by 3.0 points)."
+    )
     assert summary.p_value(0.0499) == "p < 0.05"
+
+
+def test_a_map_is_said_to_follow_the_word_and_is_bold_only_if_it_beats_its_control():
+    intervals = {
+        f"things_{name}peak": (0.6, 0.5, 0.7) for name in ("", "blind_", "evidence_", "evidence_blind_")
+    }
+    controls = {"things_peak": (-0.1, -0.2, 0, 0.01), "things_evidence_peak": (0.2, 0.1, 0.3, 0.001)}
+    controls |= {name.removeprefix("things_"): one for name, one in controls.items()}
+    judged = group("soft", intervals=intervals, controls=controls)
+    assert summary.follows(judged) == (
+        "soft: its attention does not measurably follow the word (pointing 60%, word-blind 70%, p = 0.010); "
+        "its evidence follows it (pointing 60%, word-blind 40%, p = 0.001)."
+    )
+    tables = [one for one in grounding.report_tables(report(groups=[judged])) if not one.folded]
+    assert [isinstance(one.rows[0][1][0], grounding.Strong) for one in tables] == [False, True]
 
 
 def test_mistakes_are_named_and_write_nothing(tmp_path):

@@ -83,6 +83,18 @@ def test_a_subject_detector_ties_with_its_word_blind_control_and_a_pointer_beats
     assert figures["deletion"] == pytest.approx(fall) and figures["random_deletion"] < 0.7 * fall
 
 
+def test_a_models_own_captions_are_judged_apart_from_the_references(coco):
+    model = tiny_model(dtype=torch.float32)
+    model.decoder, model.vocabulary = Scripted([1, 0, 1, 1, 3, 1]), Vocabulary(tuple(TEXT.split()))
+    features = type("Twos", (), {"annotations": lambda _, images: torch.full((len(images), 2, 2, 1), 2.0)})()
+    said = model.forced_decode(features.annotations(range(6)), [[["two", "dogs"]]] * 6, "auto")
+    judging = Judging(model, coco.splits["val"], features, "auto", methods=["occlusion"])
+    figures = judging.grounding(find_regions(coco, "val"), said=said).figures()
+    assert (figures["things_peak"], figures["own_things_peak"], figures["own_things_words"]) == (1, 0, 6)
+    assert (figures["things_occlusion_mass"], figures["own_things_occlusion_mass"]) == (1, 0.25)
+    assert "own_people_peak" not in figures
+
+
 def test_chair_counts_what_is_in_neither_the_boxes_nor_the_references(coco):
     texts = ["a woman and puppies", "a kite", "a cat with a dog and zebras", "grass", "a hot dog", "a dog"]
     figures = measured(coco, [0] * 6, texts).figures()
@@ -138,7 +150,7 @@ def test_posteriors_reach_every_output_and_never_share_a_column_with_priors(
     )
     assert described._repr_png_() != replace(described, posterior=None)._repr_png_()
     assert re.search(
-        r"(?ms)^prior .*^posterior .*^CHAIR-s",
+        r"(?ms)^attention on the reference .*^posterior .*^CHAIR-s",
         run("eval", marginal, "--data", coco.source, "--no-meteor").out,
     )
 

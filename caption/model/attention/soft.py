@@ -172,4 +172,6 @@ class Mean(Readout):
     def forward(self, query: Tensor, state: State, memory: Memory) -> tuple[Tensor, Glimpse]:
         level = memory.values.new_zeros(len(query), memory.values.shape[1])
         weights = memory.annotations.masked(level, state.rows).softmax(-1)
+        if state.rows.only is not None:
+            return product(weights, memory.values, state.rows), Glimpse(weights)
         return memory.keys.index_select(0, state.rows.image), Glimpse(weights)

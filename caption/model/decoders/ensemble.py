@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from caption.base.maps import SENTINEL
+from caption.base.maps import SENTINEL, Box
 from caption.config.options import Group
 from caption.model.annotations import Annotations, Rows
 from caption.model.batches import Captions
@@ -29,6 +29,12 @@ class EnsembleAnnotations(Annotations):
 
     def to(self, *target: Any) -> "EnsembleAnnotations":
         return EnsembleAnnotations.gathered([one.to(*target) for one in self.each])
+
+    def image(self, index: int) -> "EnsembleAnnotations":
+        return EnsembleAnnotations.gathered([one.image(index) for one in self.each])
+
+    def within(self, box: Box) -> "EnsembleAnnotations":
+        return EnsembleAnnotations.gathered([one.within(box) for one in self.each])
 
 
 class States(State):

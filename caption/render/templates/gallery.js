@@ -1,250 +1,42 @@
 "use strict";
 (() => {
   const PER_PAGE = 24;
-  const SIDE = 560; // a canvas's longer side
-  const byId = (id) => document.getElementById(id);
-  const { models, paint } = JSON.parse(byId("settings").textContent);
   const items = byId("data").textContent.split("\n").filter((line) => line.trim()).map((line) => JSON.parse(line));
+  const entries = items.flatMap((item) => item.entries);
   let shown = items;
   let terms = [];
 
-  // Text reaches the page through textContent alone, so it is never read as markup.
-  function element(tag, className, text) {
-    const node = document.createElement(tag);
-    if (className) node.className = className;
-    if (text !== undefined) node.textContent = text;
+  // Each sentence of the hint is there only if the page has what it speaks of.
+  const has = (test) => entries.some(test);
+  const mapped = has((entry) => entry.weights || entry.boxes);
+  byId("hint").textContent = [
+    [mapped, "Point at a word to see its map. Click or tap to pin it, and do so again or press Escape to let go."],
+    [mapped && models.length > 1, "The word lights in every model that said it."],
+    [mapped, "Tab goes from image to image, and the arrow keys from word to word."],
+    [paint.outline && has((entry) => entry.weights), "An outline holds the strongest part of a map."],
+    [has((entry) => entry.boxes && !entry.path), "A yellow box is the cell that hard attention read."],
+    [has((entry) => entry.path), "Yellow boxes are a glimpse, and the blue line is its path."],
+    [has((entry) => entry.region), "The blue box is the region that could be read."],
+    [has((entry) => entry.seen), "A posterior or an explanation has seen its word, and attention has not."],
+  ].filter(([holds]) => holds).map(([, text]) => text).join(" ");
+  if (has((entry) => entry.weights)) byId("hint").after(colourKey());
+
+  // Searching: every term must be some part of a caption, a reference or the file's name.
+
+  const fold = (text) => text.normalize("NFKC").toLowerCase();
+  const found = (text) => terms.some((term) => fold(text).includes(term));
+
+  function matches(item, term) {
+    item.index ??= fold([...item.entries.flatMap((entry) => [entry.text, ...entry.words]), ...item.references, item.name].join("\n"));
+    return item.index.includes(term);
+  }
+
+  // An element that holds the text, with the matches marked.
+  function marked(tag, text, node = element(tag)) {
+    const pattern = terms.map((term) => term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|");
+    const pieces = pattern ? text.split(new RegExp(`(${pattern})`, "iu")) : [text];
+    node.replaceChildren(...pieces.map((piece, index) => (index % 2 ? element("mark", "", piece) : piece)));
     return node;
-  }
-
-  // Painting. A rectangle is [x, y, width, height] in pixels; a box is its edges as fractions.
-
-  const place = ([left, top, right, bottom], [x, y, width, height]) =>
-    [x + left * width, y + top * height, (right - left) * width, (bottom - top) * height];
-  const rgb = (colour) => `rgb(${colour.join(",")})`;
-
-  // For each pixel along one axis, the [cell, share] pairs of Pillow's bicubic filter. Each browser has its own.
-  function cubic(cells, pixels) {
-    const kernel = (x) => (x < 1 ? (1.5 * x - 2.5) * x * x + 1 : ((2.5 - 0.5 * x) * x - 4) * x + 2);
-    return Array.from({ length: pixels }, (_, pixel) => {
-      const centre = (pixel + 0.5) * cells / pixels - 0.5;
-      const near = [-1, 0, 1, 2].map((step) => Math.floor(centre) + step).filter((cell) => cell >= 0 && cell < cells);
-      const total = near.reduce((sum, cell) => sum + kernel(Math.abs(cell - centre)), 0);
-      return near.map((cell) => [cell, kernel(Math.abs(cell - centre)) / total]);
-    });
-  }
-
-  // Each pixel's light from 0 to 255, as the red of RGBA data.
-  function light(entry, word, view, size) {
-    const context = Object.assign(element("canvas"), size).getContext("2d");
-    const count = entry.grid ? entry.grid[0] * entry.grid[1] : (entry.locations ?? entry.boxes[word]).length;
-    const weights = entry.weights && atob(entry.weights);
-    const levels = Array.from({ length: count }, (_, index) =>
-      weights ? weights.charCodeAt(word * count + index) : 255 * (1 - index / count));
-    context.rect(...view);
-    context.clip();
-    if (entry.grid) {
-      const [left, top, width, height] = view.map(Math.round);
-      const [down, across] = [cubic(entry.grid[0], height), cubic(entry.grid[1], width)];
-      const pixels = new ImageData(Math.max(1, width), Math.max(1, height));
-      down.forEach((rows, y) => {
-        const line = Array.from({ length: entry.grid[1] }, (_, column) =>
-          rows.reduce((sum, [row, share]) => sum + share * levels[row * entry.grid[1] + column], 0));
-        across.forEach((columns, x) => {
-          pixels.data[4 * (y * width + x)] = columns.reduce((sum, [column, share]) => sum + share * line[column], 0);
-          pixels.data[4 * (y * width + x) + 3] = 255;
-        });
-      });
-      context.putImageData(pixels, left, top);
-    } else {
-      context.globalCompositeOperation = "lighten";
-      (entry.locations ?? entry.boxes[word]).forEach((box, index) => {
-        context.fillStyle = rgb([levels[index], 0, 0]);
-        context.fillRect(...place(box, view));
-      });
-    }
-    return context.getImageData(0, 0, size.width, size.height).data;
-  }
-
-  // As Paint.on in paints.py.
-  function colourIn(picture, levels, line) {
-    const { data, width } = picture;
-    const peak = levels.reduce((most, level, at) => (at % 4 ? most : Math.max(most, level)), 0);
-    const inside = (at) => levels[at] >= peak / 2;
-    const near = (at, reach) => [-width, width].some((step) => inside(at + 4 * reach * step))
-      || [-reach, reach].some((step) => (at / 4 % width) + step >= 0 && (at / 4 % width) + step < width && inside(at + 4 * step));
-    for (let at = 0; at < data.length; at += 4) {
-      const grey = 0.299 * data[at] + 0.587 * data[at + 1] + 0.114 * data[at + 2];
-      const ink = 4 * levels[at];
-      const opacity = paint.inks[ink + 3] / 255;
-      const edge = paint.outline && peak >= paint.faint && !inside(at) && (near(at, line) ? paint.mark : near(at, 2 * line) && [0, 0, 0]);
-      for (let channel = 0; channel < 3; channel++) {
-        const own = grey + paint.colour * (data[at + channel] - grey);
-        const ground = paint.black + own * (paint.white - paint.black) / 255;
-        data[at + channel] = edge ? edge[channel] : ground + opacity * (paint.inks[ink + channel] - ground);
-      }
-    }
-    return picture;
-  }
-
-  function drawPath(context, entry, word, view, line) {
-    const centres = entry.boxes.slice(0, word + 1).map((boxes) => {
-      const [x, y, width, height] = place(boxes[0], view);
-      return [x + width / 2, y + height / 2];
-    });
-    context.strokeStyle = rgb(paint.path);
-    context.lineWidth = 0.7 * line;
-    context.beginPath();
-    for (const centre of centres) context.lineTo(...centre);
-    context.stroke();
-    centres.forEach((centre, index) => {
-      context.fillStyle = rgb(index === word ? paint.mark : paint.path);
-      context.beginPath();
-      context.arc(...centre, (index === word ? 2 : 1.2) * line, 0, 2 * Math.PI);
-      context.fill();
-    });
-  }
-
-  // The photograph, lit where `word` looked. Where `word` is null, the canvas's plain background shows.
-  function draw(canvas, photo, entry, word) {
-    const context = canvas.getContext("2d");
-    const { width, height } = canvas;
-    const whole = [0, 0, width, height];
-    context.clearRect(...whole);
-    if (word === null) return;
-    context.drawImage(photo, ...whole);
-    const view = place(entry.view, whole);
-    const line = SIDE / 140;
-    const levels = light(entry, word, view, { width, height });
-    context.putImageData(colourIn(context.getImageData(...whole), levels, line), 0, 0);
-    if (entry.boxes && !entry.path && !paint.outline) { // the chosen location is shown as it is, and the rest dimmed
-      context.fillStyle = `rgb(0 0 0 / ${1 - paint.dimmed})`;
-      context.fillRect(...whole);
-      context.save();
-      context.beginPath();
-      context.rect(...place(entry.boxes[word][0], view));
-      context.clip();
-      context.drawImage(photo, ...whole);
-      context.restore();
-    }
-
-    context.strokeStyle = "#aaa";
-    context.lineWidth = 1;
-    if (entry.view.join() !== "0,0,1,1") context.strokeRect(...view);
-    if (entry.path) drawPath(context, entry, word, view, line);
-    context.strokeStyle = rgb(paint.mark);
-    (entry.boxes ? entry.boxes[word] : []).forEach((box, scale) => {
-      context.lineWidth = scale ? line / 2 : line;
-      context.strokeRect(...place(box, view));
-    });
-    if (entry.locations) frameRegions(context, entry, word, view, line);
-  }
-
-  // As in frames.py: the heaviest few regions, if they are at least half as light as the heaviest.
-  function frameRegions(context, entry, word, view, line) {
-    const weights = atob(entry.weights);
-    const ranked = entry.locations
-      .map((box, index) => [weights.charCodeAt(word * entry.locations.length + index), box])
-      .sort((a, b) => b[0] - a[0]);
-    for (const [level, box] of ranked.slice(0, 3).filter(([own]) => ranked[0][0] >= paint.faint && own >= ranked[0][0] / 2)) {
-      context.lineWidth = level === ranked[0][0] ? line : line / 2;
-      context.strokeRect(...place(box, view));
-    }
-  }
-
-  // Cards
-
-  function panel(item, index, photo) {
-    const entry = item.entries[index];
-    const figure = element("figure", "panel");
-    if (models.length) {
-      const header = figure.appendChild(element("header"));
-      header.appendChild(element("span", `model model-${index}`, models[index])).title = models[index];
-      if (entry.cider !== null) header.append(element("span", "score", `CIDEr ${entry.cider.toFixed(1)}`));
-    }
-    const canvas = figure.appendChild(element("canvas"));
-    canvas.setAttribute("role", "img");
-    canvas.setAttribute("aria-label", item.name);
-    const caption = figure.appendChild(element("p", "words"));
-    caption.dir = "auto";
-    const buttons = entry.words.map((word, position) => {
-      const button = Object.assign(element("button", "word", word), { type: "button", tabIndex: -1 });
-      button.classList.toggle("found", terms.includes(fold(word)));
-      if (entry.shares) button.dataset.share = entry.shares[position];
-      return caption.appendChild(button);
-    });
-    if (!buttons.length) caption.append(element("span", "quiet", "(empty caption)"));
-    figure.append(element("small", "", entry.note));
-
-    let lit = null;
-    function show(word, pinned) {
-      buttons.forEach((button, position) => {
-        button.classList.toggle("active", position === word);
-        button.classList.toggle("pinned", position === pinned);
-        button.setAttribute("aria-pressed", position === pinned);
-      });
-      if (word !== lit && photo.naturalWidth) draw(canvas, photo, entry, word);
-      lit = word;
-    }
-    photo.addEventListener("load", () => {
-      const scale = SIDE / Math.max(photo.naturalWidth, photo.naturalHeight);
-      canvas.width = Math.max(1, Math.round(photo.naturalWidth * scale));
-      canvas.height = Math.max(1, Math.round(photo.naturalHeight * scale));
-      canvas.style.backgroundImage = `url("${item.photo}")`;
-      if (lit !== null) draw(canvas, photo, entry, lit);
-      canvas.classList.add("ready");
-    });
-    return { figure, canvas, buttons, show, words: entry.words };
-  }
-
-  // Where another caption has the word at `place`, a [panel, position]: its second "a" for a second "a", else its last.
-  function counterpart(panels, place, other) {
-    if (!place) return null;
-    const { words } = panels[place[0]];
-    const places = (list) => list.flatMap((word, position) => (word === words[place[1]] ? [position] : []));
-    const there = places(panels[other].words);
-    return there[places(words).indexOf(place[1])] ?? there.at(-1) ?? null;
-  }
-
-  // One word of a card is lit at a time, in all its panels: the one under the pointer, else in focus, else pinned.
-  function link(panels) {
-    const state = { hovered: null, focused: null, pinned: null };
-    const all = panels.flatMap((one) => one.buttons);
-    function set(changes) {
-      Object.assign(state, changes);
-      const place = state.hovered ?? state.focused ?? state.pinned;
-      panels.forEach((one, index) => one.show(counterpart(panels, place, index), counterpart(panels, state.pinned, index)));
-    }
-    const clear = () => set({ hovered: null, focused: null, pinned: null });
-    if (all.length) all[0].tabIndex = 0; // a card is one stop of the Tab key
-    panels.forEach((one, index) => {
-      one.canvas.addEventListener("click", clear);
-      one.buttons.forEach((button, position) => {
-        const place = [index, position];
-        const on = (event, handler) => button.addEventListener(event, handler);
-        on("pointerenter", () => set({ hovered: place }));
-        on("pointerleave", () => set({ hovered: null }));
-        on("blur", () => set({ focused: null }));
-        on("focus", () => {
-          all.forEach((other) => { other.tabIndex = other === button ? 0 : -1; });
-          set({ focused: place, hovered: null });
-        });
-        on("click", () => (button.classList.contains("pinned") ? clear() : set({ pinned: place })));
-        on("keydown", (event) => {
-          const along = getComputedStyle(button).direction === "rtl" ? -1 : 1;
-          const beside = (step) => panels[index + step]?.buttons[counterpart(panels, place, index + step) ?? 0];
-          const moves = {
-            ArrowRight: () => all[all.indexOf(button) + along]?.focus(),
-            ArrowLeft: () => all[all.indexOf(button) - along]?.focus(),
-            ArrowDown: () => beside(1)?.focus(),
-            ArrowUp: () => beside(-1)?.focus(),
-            Escape: clear,
-          };
-          if (!moves[event.key] || event.altKey || event.ctrlKey || event.metaKey) return;
-          event.preventDefault();
-          moves[event.key]();
-        });
-      });
-    });
   }
 
   function card(item) {
@@ -253,30 +45,25 @@
     const panels = element("div", "panels");
     const own = item.entries.map((_, index) => panel(item, index, photo));
     link(own);
+    own.forEach((one, index) => {
+      one.buttons.forEach((button) => button.classList.toggle("found", found(button.textContent)));
+      if (!one.buttons.length && item.entries[index].text) marked("p", item.entries[index].text, one.figure.querySelector(".words"));
+    });
     panels.append(...own.map((one) => one.figure));
     if (item.references.length) {
       const references = panels.appendChild(element("div", "references"));
       references.append(element("h4", "", "References"));
-      references.appendChild(element("ul")).append(...item.references.map((text) => element("li", "", text)));
+      references.appendChild(element("ul")).append(...item.references.map((text) => marked("li", text)));
     }
-    article.append(element("h3", "", item.name), panels);
+    const enlarge = Object.assign(element("button", "enlarge", "Enlarge"), { type: "button" });
+    enlarge.addEventListener("click", () => {
+      enlarge.textContent = article.classList.toggle("large") ? "Shrink" : "Enlarge";
+      article.scrollIntoView({ block: "nearest" });
+    });
+    article.appendChild(element("header")).append(marked("h3", item.name), enlarge);
+    article.append(panels);
     photo.src = item.photo;
     return article;
-  }
-
-  // Searching: every term must be a whole word of a caption or a reference, or a longer part of the file's name.
-
-  const fold = (text) => text.normalize("NFKC").toLowerCase();
-  const UNSPACED = /[\p{Script=Han}\p{Script=Hiragana}\p{Script=Katakana}\p{Script=Thai}]/u;
-
-  function matches(item, term) {
-    if (!item.index) {
-      const texts = item.entries.flatMap((entry) => [entry.text, ...entry.words]);
-      const text = fold([...texts, ...item.references, item.name].join(" "));
-      item.index = { text, words: new Set([...text.split(/\s+/), ...text.split(/[^\p{L}\p{M}\p{N}]+/u)]) };
-    }
-    if (item.index.words.has(term) || (term.length > 3 && fold(item.name).includes(term))) return true;
-    return UNSPACED.test(term) && item.index.text.includes(term);
   }
 
   // Sorting: each order gives an item a rank, lowest first; those without one come last.
@@ -301,7 +88,7 @@
   for (const [key, [label]] of orders) byId("sort").append(new Option(label, key));
   byId("sort").parentElement.hidden = orders.size === 1;
 
-  function select() {
+  function select(page = 0) {
     terms = fold(byId("search").value).split(/\s+/).filter(Boolean);
     const [, rank] = orders.get(byId("sort").value);
     shown = items
@@ -314,22 +101,44 @@
     byId("pager").hidden = pages < 2;
     const all = `${items.length.toLocaleString("en")} image${items.length === 1 ? "" : "s"}`;
     byId("count").textContent = terms.length ? `${shown.length.toLocaleString("en")} of ${all}` : all;
-    show(0);
+    show(Math.min(page, Math.max(0, pages - 1)));
   }
 
   function show(page) {
     byId("items").replaceChildren(...shown.slice(page * PER_PAGE, (page + 1) * PER_PAGE).map(card));
-    if (terms.length && !shown.length) byId("items").append(element("p", "item quiet", "No image has all those words."));
+    if (terms.length && !shown.length) byId("items").append(element("p", "item quiet", "No image matches."));
     byId("page").selectedIndex = page;
     byId("previous").disabled = page === 0;
     byId("next").disabled = (page + 1) * PER_PAGE >= shown.length;
-    if (byId("items").getBoundingClientRect().top < 0) byId("gallery").scrollIntoView();
+    remember();
   }
 
-  byId("search").addEventListener("input", select);
-  byId("sort").addEventListener("change", select);
-  byId("page").addEventListener("change", () => show(byId("page").selectedIndex));
-  byId("previous").addEventListener("click", () => show(byId("page").selectedIndex - 1));
-  byId("next").addEventListener("click", () => show(byId("page").selectedIndex + 1));
-  select();
+  // The controls belong to the browser's history, so that Back and a reload bring back what they showed.
+  function remember() {
+    history.replaceState({ search: byId("search").value, sort: byId("sort").value, page: Math.max(0, byId("page").selectedIndex) }, "");
+  }
+
+  function restore() {
+    if (!history.state) return remember();
+    const { search, sort, page } = history.state;
+    byId("search").value = search;
+    byId("sort").value = orders.has(sort) ? sort : "given";
+    return select(page);
+  }
+
+  function on(id, event, change) {
+    byId(id).addEventListener(event, () => {
+      change();
+      if (byId("items").getBoundingClientRect().top < 0) byId("gallery").scrollIntoView();
+    });
+  }
+
+  on("search", "input", select);
+  on("sort", "change", select);
+  on("page", "change", () => show(byId("page").selectedIndex));
+  on("previous", "click", () => show(byId("page").selectedIndex - 1));
+  on("next", "click", () => show(byId("page").selectedIndex + 1));
+  addEventListener("popstate", restore);
+  if (history.state) restore();
+  else select();
 })();

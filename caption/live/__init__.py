@@ -1,0 +1,1 @@
+"""The live page: `questions.py` asks the models, and `app.py` answers the browser."""
