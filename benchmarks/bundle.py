@@ -2,7 +2,7 @@
 
     python benchmarks/bundle.py general --coco COCO --flickr8k FLICKR8K --out runs/bundle
 
-Every tenth of COCO's training images is held out to choose the epoch, with 100 of Flickr8k's dev images. So COCO's
+Every tenth of COCO's training images is held out to choose the epoch, with 50 of Flickr8k's dev images. So COCO's
 validation split plays no part. Finished runs are not trained again, and broken ones resume.
 """
 
@@ -14,8 +14,8 @@ from typing import Any
 
 import caption
 
-# Features are extracted in bfloat16 where that is fast. The saved model extracts in float32.
-BOTH: dict[str, Any] = {"encoder_precision": "auto", "resume": True, "monitor": False}
+# Training's features are extracted in 8 bits, in half the time. The saved model extracts in float32.
+BOTH: dict[str, Any] = {"encoder_precision": "int8", "resume": True, "monitor": False}
 SELF_CRITICAL: dict[str, Any] = {"epochs": 0, "scst_epochs": 1, "scst_learning_rate": 3e-4}
 
 
@@ -34,13 +34,14 @@ def main() -> None:
     data = [
         replace(coco, splits={"train": kept, "val": every[::10], "test": ()}),
         replace(
-            flickr, splits={"train": flickr.splits["train"], "val": flickr.splits["val"][:100], "test": ()}
+            flickr,
+            splits={"train": flickr.splits["train"][:3000], "val": flickr.splits["val"][:50], "test": ()},
         ),
     ]
     folder, own = options.out / options.preset, BOTH | {"preset": options.preset}
-    first = caption.train(data, folder / "likelihood", data_weights="2,0.6", **own)
+    first = caption.train(data, folder / "likelihood", data_weights="2,1", **own)
     second = caption.train(
-        data, folder / "scst", init=first.folder, data_weights="2,0.15", **own | SELF_CRITICAL
+        data, folder / "scst", init=first.folder, data_weights="2,0.3", **own | SELF_CRITICAL
     )
     model = caption.load(second.folder)
     model.settings = model.settings.updated({"encoder_precision": "float32"})

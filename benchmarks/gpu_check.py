@@ -3,6 +3,7 @@
     make gpu-check
 
 A step is 24 images x 5 captions at the presets' own sizes. Each stage has a time limit; together they are 8 minutes.
+Without a GPU, all of it runs on the pretend tensors of the tests. That checks this script, and measures no speed.
 """
 
 import argparse
@@ -12,10 +13,11 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
+from pretend import preload  # noqa: E402
 from speed import CAPTIONS, SHAPES, build, seconds_each, workload  # noqa: E402
 
 from caption.config.request import resolve  # noqa: E402
@@ -27,28 +29,33 @@ from caption.training.stepper import Stepper  # noqa: E402
 PRESETS = ("soft", "hard", "marginal-parallel", "transformer")
 IMAGES, COCO = 24, 566_747  # captions of the usual training split
 STAGES = {
-    "tests": (270, ["-m", "pytest", "-q", "-m", "gpu", "-n", "4", "tests/test_gpu.py"]),
+    "tests": (
+        270,
+        ["-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "--maxprocesses", "4", "tests/test_gpu.py"],
+    ),
     "launches": (60, ["benchmarks/launches.py", "--json", "--presets", *PRESETS]),
     "rates": (120, [__file__, "--rates"]),
     "feeding": (30, ["benchmarks/feeding.py", "--json", "--images", "20000"]),
 }
 
 
-def rates(preset: str, device: torch.device, seconds: float = 2.0) -> dict[str, float | None]:
+def rates(
+    preset: str, device: torch.device, seconds: float = 2.0, images: int = IMAGES
+) -> dict[str, float | None]:
     """Captions a second in training, with features on the device, and images a second in a search."""
-    batches = [(features.to(device), ids) for features, ids in workload(SHAPES["49x2048"], IMAGES)]
+    batches = [(features.to(device), ids) for features, ids in workload(SHAPES["49x2048"], images)]
     result: dict[str, float | None] = {}
     for name, graphs in (("eager", False), ("graphs", True)):
         settings = resolve(preset, changes={"compile": graphs})
-        model, sampled = build(settings, SHAPES["49x2048"], device), np.arange(IMAGES) % 2 == 0
+        model, sampled = build(settings, SHAPES["49x2048"], device), np.arange(images) % 2 == 0
         stepper = Stepper(Likelihood(model), 1e-4, 1)
 
         def work(stepper: Stepper = stepper, sampled: np.ndarray = sampled) -> None:
             for features, ids in batches:
-                stepper(make_batch(list(range(IMAGES)), features, ids, sampled, stepper.settings, device), 0)
+                stepper(make_batch(list(range(images)), features, ids, sampled, stepper.settings, device), 0)
 
         work()  # every shape is met
-        rate = len(batches) * IMAGES * CAPTIONS / seconds_each(work, seconds, device)
+        rate = len(batches) * images * CAPTIONS / seconds_each(work, seconds, device)
         result[name] = None if stepper.graphs and stepper.graphs.failed else rate
     features, search = torch.cat([one for one, _ in batches]), model.search_settings(max_length=16)
     return result | {
@@ -56,8 +63,8 @@ def rates(preset: str, device: torch.device, seconds: float = 2.0) -> dict[str, 
     }
 
 
-def stage(name: str) -> dict | None:
-    limit, arguments = STAGES[name]
+def stage(name: str, slower: int = 1) -> dict | None:
+    limit, arguments = slower * STAGES[name][0], STAGES[name][1]
     print(f"{name} ...", file=sys.stderr)
     try:
         done = subprocess.run(
@@ -102,13 +109,14 @@ def main() -> int:
     )
     parser.add_argument("--rates", action="store_true", help="only time the presets, and print JSON")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        print("torch finds no CUDA device, so there is nothing to check.", file=sys.stderr)
-        return 1
+    pretending = preload.pretend_without_a_gpu()
     if options.rates:
-        print(json.dumps({preset: rates(preset, torch.device("cuda")) for preset in PRESETS}))
+        scale: dict = {"seconds": 0, "images": 1} if pretending else {}
+        print(json.dumps({preset: rates(preset, torch.device("cuda"), **scale) for preset in PRESETS}))
         return 0
-    results = {name: stage(name) for name in STAGES}
+    results = {name: stage(name, 10 if pretending else 1) for name in STAGES}
+    if pretending and results["rates"]:
+        results["rates"] = {}
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}. The host feeds: {results['feeding']}.\n"
     )

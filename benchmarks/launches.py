@@ -8,10 +8,7 @@ A search is 16 images, beam 3 and 16 words. Without a GPU, this counts on the pr
 
 import argparse
 import json
-import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -62,15 +59,7 @@ def main() -> None:
     )
     parser.add_argument("--presets", nargs="+", default=PRESETS)
     options = parser.parse_args()
-    if pretending := "CAPTION_PRETEND_CUDA" in os.environ:
-        from pretend import cuda
-
-        cuda.install()
-    elif not torch.cuda.is_available():
-        if reason := preload.obstacle():
-            sys.exit(f"Cannot count: {reason}.")
-        with tempfile.TemporaryDirectory() as folder:
-            sys.exit(subprocess.run([sys.executable, *sys.argv], env=preload.environment(folder)).returncode)
+    pretending = preload.pretend_without_a_gpu()
     result: dict[str, Any] = {"train": {}, "search": {}, "device": "pretend CUDA" if pretending else "CUDA"}
     for preset in options.presets:
         for work, count in counted(preset).items():

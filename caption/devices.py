@@ -68,12 +68,35 @@ def own_generators() -> Iterator[None]:
         yield
 
 
+def current(device: torch.device) -> contextlib.AbstractContextManager:
+    """Within it, torch's calls that name no GPU mean this one."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Draws on the CPU and on this device start from a seed. No generator of the caller's is disturbed."""
+    others = [] if device.type in ("cpu", "meta") else [device]
+    with current(device), torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if others:
+            getattr(torch, device.type).manual_seed(seed)
+        yield
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes on a GPU, counting the blocks that torch keeps for reuse."""
+    kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + kept
+
+
 def uses_bfloat16(device: torch.device, precision: str) -> bool:
     """Only with native instructions: emulated bfloat16 is hundreds of times slower than float32."""
     if precision != "auto":
         return False
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        with current(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and has_cpu_bfloat16()
 
 
@@ -87,7 +110,8 @@ def autocast(device: torch.device, precision: str) -> contextlib.AbstractContext
 @contextlib.contextmanager
 def joined(name: str | torch.device) -> Iterator[torch.device]:
     """Choose a device, touching no other, and join the other processes if there are any."""
-    with ranks.joined(pick_device(_own(str(name))) if ranks.launched() else pick_device(name)) as device:
+    picked = pick_device(_own(str(name)) if ranks.launched() else name)
+    with ranks.joined(picked) as device, current(device):
         yield device
 
 

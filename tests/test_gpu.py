@@ -1,13 +1,20 @@
 """`pytest -m gpu` checks a GPU. It needs no data and no download."""
 
+import os
+
 import pytest
 import torch
 from support import TINY, annotations, batch_for, every_combination, loss_and_gradients, tiny_model
 
 import caption
+from caption.fast.graphs import Captured
 from caption.training.objective import Likelihood
 from caption.training.stepper import Stepper
 
+if "CAPTION_PRETEND_CUDA" in os.environ:  # as benchmarks/gpu_check.py runs these without a GPU
+    from pretend import cuda
+
+    cuda.install()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
 
@@ -19,7 +26,8 @@ def test_the_gpu_agrees_with_the_plain_cpu_path(choices):
         found.append(
             [own[0].ids for own in model.search(annotations(), model.search_settings(max_length=12))]
         )
-    torch.testing.assert_close(*results, check_device=False)
+    on_host = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, results[1])
+    torch.testing.assert_close(results[0], on_host, rtol=1e-4, atol=1e-5)  # boxes and smoothing are float32
     assert found[0] == found[1]
 
 
@@ -29,7 +37,7 @@ def test_a_step_never_waits_for_the_device(changes):
     stepper, batch = Stepper(Likelihood(model).cuda(), 1e-3, 10), batch_for(model)
     for _ in range(3):  # under --compile: eagerly, the capture, and a replay
         stepper(batch, 0)
-    assert not stepper.graphs or stepper.graphs.captured
+    assert "compile" not in changes or stepper.graphs.captured
     torch.cuda.set_sync_debug_mode("error")
     try:
         total, _ = stepper(batch, 1)["loss"]
@@ -48,10 +56,13 @@ def test_a_run_trains_on_the_gpu_and_opens_on_the_cpu(changes, scenes, tmp_path)
 
 
 @pytest.mark.parametrize("preset", ["soft", "hard", "marginal-parallel", "transformer"])
-def test_training_through_graphs_follows_eager_training(preset, scenes, tmp_path):
+@pytest.mark.filterwarnings("error:.*--compile")  # that of a step that runs eagerly after all
+def test_training_through_graphs_follows_eager_training(preset, scenes, tmp_path, monkeypatch):
+    replays, replay = [], Captured.replay
+    monkeypatch.setattr(Captured, "replay", lambda *given: replays.append(1) or replay(*given))
     settings = TINY | {"device": "cuda", "preset": preset, "dropout": 0.0, "anneal": False}
     eager, graphed = (
         caption.train(scenes, tmp_path / str(on), compile=on, **settings).history()[-1]["loss"]
         for on in (False, True)
     )
-    assert graphed == pytest.approx(eager, rel=0.02)
+    assert graphed == pytest.approx(eager, rel=0.02) and len(replays) > 5

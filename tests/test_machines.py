@@ -1,12 +1,19 @@
 """What real machines do, simulated."""
 
+import contextlib
+import threading
+from unittest.mock import Mock
+
 import pytest
 import torch
-from support import SMALL
+from support import SMALL, TINY
 
+import caption
 from caption import CaptionError, CaptionWarning, Settings, devices
 from caption.devices import pick_device
 from caption.features.encoder import Encoder, averaged
+from caption.model.backend import send
+from caption.training import loop
 
 
 @pytest.fixture
@@ -80,3 +87,40 @@ def test_the_pooling_that_mps_is_given_equals_torchs(grid):
     torch.testing.assert_close(
         averaged(features, grid), torch.nn.functional.adaptive_avg_pool2d(features, grid)
     )
+
+
+def test_a_gpu_that_is_named_becomes_the_current_one_in_every_thread(monkeypatch):
+    current, seen = [0], []
+
+    @contextlib.contextmanager
+    def device(wanted):
+        current.append(wanted.index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(devices, "_fault", lambda name: "")
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: seen.append(current[-1]))
+    with devices.joined("cuda:1") as chosen:
+        seen.append(current[-1])
+    devices.uses_bfloat16(chosen, "auto")
+    send(Mock(pin_memory=lambda: seen.append(current[-1]) or Mock()), chosen)
+    assert seen == [1, 1, 1] and current == [0]
+
+
+def test_only_the_main_thread_sends_batches_to_mps(scenes, tmp_path, monkeypatch):
+    threads, make_batch, epoch = set(), loop.make_batch, loop.Trainer._epoch
+
+    def on_the_cpu(*given):
+        threads.add(threading.current_thread())
+        return make_batch(*given[:5], torch.device("cpu"), *given[6:])
+
+    def on_a_mac(*given):
+        with monkeypatch.context() as patch:
+            patch.setattr(caption.Captioner, "device", torch.device("mps"))
+            epoch(*given)
+
+    monkeypatch.setattr(loop, "make_batch", on_the_cpu)
+    monkeypatch.setattr(loop.Trainer, "_epoch", on_a_mac)
+    caption.train(scenes, tmp_path, **TINY | {"epochs": 1})
+    assert threads == {threading.current_thread()}

@@ -12,7 +12,10 @@ Result = TypeVar("Result")
 def prefetch(
     load: Callable[[Item], Result], items: Iterable[Item], ahead: int, threads: int
 ) -> Iterator[Result]:
-    """`map(load, items)`, in order, with at most `ahead` results waiting."""
+    """`map(load, items)`, in order, with at most `ahead` results waiting. With no `threads`, nothing is loaded ahead."""
+    if not threads:
+        yield from map(load, items)
+        return
     pool = ThreadPoolExecutor(threads)
     waiting: deque[Future[Result]] = deque()
     try:

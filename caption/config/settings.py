@@ -27,7 +27,11 @@ class EncoderSettings(parts.TimmOptions):
         "squash", "keep the whole image, or its centre as the paper does", of=("squash", "crop")
     )
     grid: int = setting(0, "pool the feature map down to this many cells a side; 0 leaves it")
-    encoder_precision: str = setting("float32", "auto uses bfloat16 where it is fast", of=("float32", "auto"))
+    encoder_precision: str = setting(
+        "float32",
+        "auto uses bfloat16 where it is fast; int8 speeds SigLIP up on any x86 CPU",
+        of=("float32", "auto", "int8"),
+    )
 
 
 class DecoderSettings(

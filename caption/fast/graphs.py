@@ -4,7 +4,9 @@ A graph repeats the very kernels that it saw, on the same memory. So each shape 
 its own into which every batch and the step's scalars are copied.
 """
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
@@ -44,6 +46,7 @@ class Graphs:
         self.captured: dict[str, Captured] = {}
         self.met: set[str] = set()
         self.failed = False
+        self._stream = torch.cuda.Stream(device)  # graphs share a pool's memory only if they share a stream
 
     def __call__(self, batch: Batch, moment: tuple[float, ...]) -> Measures:
         """A shape is captured when it comes for the second time, by when the optimiser has its state."""
@@ -59,29 +62,29 @@ class Graphs:
 
     def _capture(self, shape: str, bare: Batch, inputs: list[Tensor]) -> Measures:
         """Take the step eagerly, and see that a replay from the same state and seed does the same."""
-        scalars, *tensors = own = [tensor.clone() for tensor in inputs]
-        batch = replace(_mapped(bare, lambda _: tensors.pop(0)), weight=scalars[0])
+        own = [tensor.clone() for tensor in inputs]
 
         def step() -> tuple[list[str], Tensor]:
+            # A batch caches tensors. A graph must work those out itself, so it is given a batch of its own.
+            scalars, *tensors = own
+            batch = replace(_mapped(bare, lambda _: tensors.pop(0)), weight=scalars[0])
             measures = self.update(batch, *scalars[1:])
             return list(measures), torch.stack(
                 [one.float() for pair in measures.values() for one in pair]
             ).view(-1, 2)
 
         seed, before = torch.initial_seed(), self._copied()
-        stream, usual = torch.cuda.Stream(self.device), torch.cuda.current_stream(self.device)
+        stream, usual = self._stream, torch.cuda.current_stream(self.device)
         stream.wait_stream(usual)
-        with torch.cuda.stream(
-            stream
-        ):  # libraries set up their workspaces on the stream that will be captured
+        # Libraries set up their workspaces on the stream that will be captured.
+        with torch.cuda.stream(stream):
             torch.manual_seed(seed)
             names, eager = step()
         usual.wait_stream(stream)
         after, graph = self._copied(), torch.cuda.CUDAGraph()
         pool = next((one.graph.pool() for one in self.captured.values()), None)
         try:
-            # Other threads are preparing batches meanwhile.
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with _capturing(graph, pool, stream):
                 captured = Captured(graph, own, *step())
             self._restore(before)
             torch.manual_seed(seed)
@@ -104,6 +107,25 @@ class Graphs:
     def _restore(self, copies: Kinds) -> None:
         for kind, tensors in self.changing().items():
             copy_each(tensors, copies[kind])
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
+    """When a capture fails, torch stays on its stream, and before pytorch/pytorch#176752 leaves the generator in
+    capture mode. This puts both back."""
+    gc.collect()  # to destroy an old graph during a capture is an error: pytorch/pytorch#161037
+    generator = torch.cuda.default_generators[stream.device.index]
+    spare = generator.clone_state()
+    try:
+        # Other threads are preparing batches meanwhile.
+        with (
+            torch.cuda.stream(stream),
+            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+        ):
+            yield
+    except BaseException:
+        generator.graphsafe_set_state(spare)
+        raise
 
 
 def _difference(before: Kinds, eager: Kinds, replayed: Kinds) -> str:

@@ -43,6 +43,26 @@ def has_onednn() -> bool:
     )
 
 
+def onednn_pack_bytes(weight: Tensor) -> Tensor:
+    return torch.ops.onednn.qlinear_prepack(weight, None)
+
+
+def onednn_linear_bytes(inputs: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+    """(inputs - 128) W^T in whole numbers, times a scale for each output."""
+    zeros = torch.zeros_like(scales, dtype=torch.int64)
+    return torch.ops.onednn.qlinear_pointwise(
+        inputs, 1.0, 128, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+    )
+
+
+@_self_check
+def has_onednn_bytes() -> bool:
+    weight = torch.arange(63, -65, -2, dtype=torch.int8, device="cpu").view(4, 16)
+    inputs = torch.arange(255, 223, -1, dtype=torch.uint8, device="cpu").view(2, 16)
+    found = onednn_linear_bytes(inputs, onednn_pack_bytes(weight), torch.ones(4, device="cpu"))
+    return has_onednn() and torch.equal(found, functional.linear(inputs.float() - 128, weight.float()))
+
+
 @_self_check
 def has_cpu_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()

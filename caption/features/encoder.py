@@ -13,8 +13,9 @@ from caption.config.registry import ENCODERS, PRECOMPUTED
 from caption.config.settings import EncoderSettings
 from caption.data.transform import Transform
 from caption.devices import autocast, out_of_memory, uses_bfloat16
-from caption.errors import CaptionError
-from caption.fast.frozen import FrozenBackend
+from caption.errors import CaptionError, warn
+from caption.fast.frozen import ByteBackend, FrozenBackend
+from caption.fast.private import has_onednn_bytes
 from caption.features.backbones import OWN, Backbone, OwnModule, SmallCNN, Statistics
 from caption.features.pretrained import HubBackbone, TimmBackbone
 from caption.features.siglip import Tower
@@ -60,7 +61,7 @@ class Encoder(nn.Module):
         # A user's network may `view` its tensors, which needs the usual layout.
         self.layout = torch.channels_last if self.built_in else torch.preserve_format
         self.backbone.to(memory_format=self.layout)  # type: ignore[call-overload]
-        self._frozen = FrozenBackend()
+        self._frozen, self._bytes = FrozenBackend(), ByteBackend()
         self.normalise_with(self.backbone.mean, self.backbone.std)
         self.eval().requires_grad_(False)
         self.shape = self._measure()  # R, C, D
@@ -126,6 +127,8 @@ class Encoder(nn.Module):
     @torch.no_grad()
     def extract(self, pixels: Tensor) -> Tensor:
         """Annotations as the cache holds them, so that captioning and evaluation see the same."""
+        if self.mean.is_cpu and isinstance(getattr(self.backbone, "network", None), Tower):
+            self.at_once = min(self.at_once, torch.get_num_threads())  # more would not stay in the cache
         while True:
             try:
                 return torch.cat([self._extract(part) for part in pixels.split(self.at_once)])
@@ -143,6 +146,12 @@ class Encoder(nn.Module):
     def _backend(self) -> Backend:
         """Only a frozen tower's weights can be kept in the form that a CPU multiplies fastest."""
         frozen = self.mean.is_cpu and not any(weight.requires_grad for weight in self.parameters())
+        if self.settings.encoder_precision == "int8":
+            if frozen and isinstance(getattr(self.backbone, "network", None), Tower) and has_onednn_bytes():
+                return self._bytes
+            warn(
+                "--encoder-precision int8 needs a frozen SigLIP on an x86 CPU, so the encoder runs in float32."
+            )
         return self._frozen if frozen and self.built_in else PLAIN
 
     def pooling(self) -> dict[str, Tensor]:
@@ -162,7 +171,9 @@ class Encoder(nn.Module):
     def fingerprint(self) -> str:
         """A digest of all that decides the features: weights, transform and settings."""
         s = self.settings
-        low = uses_bfloat16(self.mean.device, s.encoder_precision)
+        low = (
+            "int8" if self._backend() is self._bytes else uses_bfloat16(self.mean.device, s.encoder_precision)
+        )
         recipe = (
             PIXEL_VERSION,
             s.encoder,

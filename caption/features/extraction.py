@@ -19,6 +19,7 @@ from caption.base import ranks
 from caption.base.cache import cache_root
 from caption.base.prefetch import prefetch
 from caption.base.progress import progress
+from caption.devices import free_memory
 from caption.errors import warn
 from caption.features.cache import FeatureCache, digests
 from caption.features.encoder import Encoder
@@ -150,8 +151,8 @@ def resident(features: Features, images: int, device: torch.device) -> Features:
     first = features.annotations([0])
     if not isinstance(first, Tensor):
         return features
-    needed, (free, _) = images * first.nbytes, torch.cuda.mem_get_info(device)
-    if needed > SHARE * free:
+    needed = images * first.nbytes
+    if needed > SHARE * free_memory(device):
         log.info(
             f"The features take {needed / 1e9:.1f} GB, too much to stay on {device}, so they are sent batch by batch."
         )

@@ -4,6 +4,7 @@ It has the weights, the names and the results of the class in transformers, whic
 takes to load and to encode a photograph.
 """
 
+import math
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -40,6 +41,14 @@ def _mlp(config: Any) -> Any:
     return _named(fc1=Linear(*sizes), fc2=Linear(*reversed(sizes)))
 
 
+def _gelu(x: Tensor) -> Tensor:
+    """The tanh form. Written with a sigmoid and in place, it takes a CPU a third of the time."""
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+        return functional.gelu(x, approximate="tanh")
+    slope = math.sqrt(8 / math.pi)
+    return (x * x).mul_(0.044715 * slope).add_(slope).mul_(x).sigmoid_().mul_(x)
+
+
 class _Layer(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -56,7 +65,7 @@ class _Layer(nn.Module):
         )
         mixed = functional.scaled_dot_product_attention(queries, keys, values)
         x = x + own.out_proj(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp.fc2(functional.gelu(self.mlp.fc1(self.layer_norm2(x)), approximate="tanh"))
+        return x + self.mlp.fc2(_gelu(self.mlp.fc1(self.layer_norm2(x))))
 
 
 class Tower(nn.Module):

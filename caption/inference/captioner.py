@@ -21,6 +21,7 @@ from caption.config.options import chosen
 from caption.config.plugins import plugin_name
 from caption.config.registry import DECODERS, added_parts, build, decoding_parts, used_settings
 from caption.config.settings import SearchSettings, Settings
+from caption.devices import seeded
 from caption.errors import CaptionError, warn
 from caption.fast.tuned import TunedBackend
 from caption.features.encoder import Encoder
@@ -135,14 +136,7 @@ class Captioner(nn.Module):
     @contextlib.contextmanager
     def _inference(self, seed: int) -> Iterator[None]:
         """No dropout, no gradients, and draws that neither depend on nor disturb the caller's."""
-        devices = [self.device] if self.device.type == "cuda" else []
-        with (
-            evaluating(self.decoder),
-            torch.no_grad(),
-            torch.random.fork_rng(devices),
-            self.backend().active(),
-        ):
-            torch.manual_seed(seed)
+        with evaluating(self.decoder), torch.no_grad(), seeded(self.device, seed), self.backend().active():
             yield
 
     def search(

@@ -54,7 +54,6 @@ def prepared(
     def load(source: Source) -> Prepared | CaptionError:
         try:
             if isinstance(source, Tensor):
-                source = source.detach().cpu()
                 source = array_image((source.float() if source.is_floating_point() else source).numpy(), True)
             elif isinstance(source, np.ndarray):
                 source = array_image(source, channels_first=False)
@@ -65,8 +64,10 @@ def prepared(
         except CaptionError as error:
             return error
 
-    # PIL images are read here, not in the threads: one of them may be given twice.
+    # This is not for the threads: a PIL image may be given twice, and only one thread may use MPS.
     def opened(source: Source) -> Source:
+        if isinstance(source, Tensor):
+            return source.detach().cpu()
         if isinstance(source, Image.Image):
             with contextlib.suppress(OSError):
                 source.load()

@@ -75,5 +75,6 @@ def autocast_off(device: torch.device) -> contextlib.AbstractContextManager:
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy that does not wait for a GPU."""
     if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
+        with torch.cuda.device(device):  # a new thread would pin through cuda:0, and take memory there
+            return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -1,20 +1,19 @@
-"""Training runs side by side, each in a process of its own, so that one's failure is not the others'.
+"""Training runs side by side, each in a process of its own, so that one's failure is not the others'."""
 
-Run as a module, this is such a process. It reads its job from standard input, and stops when that closes.
-"""
-
+import contextlib
+import io
 import logging
+import multiprocessing
 import os
-import pickle
 import queue
 import signal
-import subprocess
 import sys
 import threading
+import types
 import warnings
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
@@ -28,7 +27,8 @@ from caption.tasks.train import train
 log = logging.getLogger(__name__)
 Job = dict[str, Any]  # the arguments of `train`
 BYTES_A_JOB = 3e9
-WARNING, ERROR = "warning: ", "error: "
+_STARTING = threading.Lock()
+_ABANDONED = threading.Event()  # in a worker: its study has stopped, or was killed
 
 
 def devices(device: str, jobs: int | None, runs: int) -> list[str]:
@@ -57,9 +57,9 @@ def _plugins() -> list[str] | None:
 
 def train_all(jobs: dict[str, Job], places: Sequence[str]) -> dict[str, str]:
     """Returns the cause of each failure, by the job's name."""
-    if len(places) == 1:
-        return {name: cause for name, job in jobs.items() if (cause := _here(name, job, places[0]))}
-    return {name: cause for name, cause in zip(jobs, _apart(jobs, places), strict=True) if cause}
+    alone = len(places) == 1
+    causes = [_here(name, job, places[0]) for name, job in jobs.items()] if alone else _apart(jobs, places)
+    return {name: cause for name, cause in zip(jobs, causes, strict=True) if cause}
 
 
 def _here(name: str, job: Job, device: str) -> str:
@@ -77,65 +77,98 @@ def _apart(jobs: dict[str, Job], places: Sequence[str]) -> list[str]:
     free: queue.SimpleQueue[str] = queue.SimpleQueue()
     for place in places:
         free.put(place)
-    threads, running, stopped = max(1, torch.get_num_threads() // len(places)), [], threading.Event()
-    paths = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
-    environment = os.environ | {
-        "OMP_NUM_THREADS": str(threads),
-        "PYTHONPATH": paths,
-        "PYTHONIOENCODING": "utf-8",
-    }
+    threads, spawn = max(1, torch.get_num_threads() // len(places)), multiprocessing.get_context("spawn")
+    links: list[Connection] = []
+    stopped = threading.Event()
 
     def work(name: str) -> str:
-        device, last = free.get(), ""
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen([sys.executable, "-P", "-m", __name__], env=environment, **pipes) as process:
-            assert process.stdin and process.stdout
-            running.append(process.stdin)
-            pickle.dump((_plugins(), jobs[name] | {"device": device}), process.stdin)
-            (process.stdin.close if stopped.is_set() else process.stdin.flush)()
-            for raw in process.stdout:
-                last = raw.decode(errors="replace").rstrip()
-                if last.startswith(WARNING):
-                    warn(last.removeprefix(WARNING))
-                else:
-                    log.info(f"{name}: {last}")
-            code = process.wait()
-        free.put(device)
-        return (
-            "" if not code else last.removeprefix(ERROR) if code > 0 else f"it was killed by signal {-code}"
-        )
+        device, (link, far_end) = free.get(), spawn.Pipe()
+        links.append(link)
+        if stopped.is_set():
+            return ""
+        # A pool of one, since a process that is killed breaks its whole pool.
+        worker = ProcessPoolExecutor(1, spawn, _set_up, (far_end, threads))
+        try:
+            with _without_main(), far_end:
+                outcome = worker.submit(_train, _plugins() or [], name, jobs[name], device)
+            worker.shutdown(wait=False)
+            _relay(name, link)
+            return outcome.result()
+        except BrokenExecutor:
+            return "its process was killed, perhaps for want of memory"
+        except Exception as error:
+            return str(error)
+        finally:
+            free.put(device)
 
     pool = ThreadPoolExecutor(len(places))
     try:
         return list(pool.map(work, jobs))
     finally:
         stopped.set()
-        for pipe in running:
-            pipe.close()
+        for link in links:
+            with contextlib.suppress(OSError):
+                link.send(None)
         pool.shutdown(cancel_futures=True)
 
 
-def _serve() -> int:
-    plugins, job = pickle.load(sys.stdin.buffer)  # from the process that started this one
+@contextlib.contextmanager
+def _without_main() -> Iterator[None]:
+    """A new process would first run the user's script again, and start the study anew."""
+    with _STARTING:
+        main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = main
 
+
+def _relay(name: str, link: Connection) -> None:
+    """Pass on what a worker says, until it has gone."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            said = link.recv()
+            if isinstance(said, Warning):
+                warn(str(said))
+            else:
+                log.info(f"{name}: {said}")
+
+
+class _Output(io.TextIOBase):
+    def __init__(self, link: Connection) -> None:
+        self.link, self.turn = link, threading.Lock()
+
+    def send(self, message: str | Warning) -> None:
+        with self.turn, contextlib.suppress(OSError):
+            self.link.send(message)
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            self.send(text.strip())
+        return len(text)
+
+
+def _set_up(link: Connection, threads: int) -> None:
     def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        signal.raise_signal(signal.SIGTERM)  # the study is over, perhaps killed: save and stop
+        with contextlib.suppress(EOFError, OSError):
+            link.recv()
+        _ABANDONED.set()
+        signal.raise_signal(signal.SIGTERM)  # training saves, and stops
 
-    threading.Thread(target=watch, daemon=True).start()
+    torch.set_num_threads(threads)
+    sys.stdout = sys.stderr = output = _Output(link)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("caption").setLevel(logging.INFO)
     warnings.simplefilter("once", CaptionWarning)
-    warnings.showwarning = lambda message, *_: print(WARNING + " ".join(str(message).split()), flush=True)  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *_: output.send(CaptionWarning(str(message)))  # type: ignore[assignment]
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _train(plugins: list[str], name: str, job: Job, device: str) -> str:
     try:
         for plugin in plugins:
             load_plugin(plugin)
-        train(**job)
-    except (CaptionError, OSError, KeyboardInterrupt) as error:
-        print(ERROR + " ".join(str(error).split()), flush=True)
-        return 1
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_serve())
+        return _here(name, job, device)
+    finally:
+        if _ABANDONED.is_set():  # or it would wait for ever for another job
+            os._exit(1)

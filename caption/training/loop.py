@@ -114,7 +114,8 @@ class Trainer:
         plan = enumerate(
             self.corpus.batches(settings.batch_size, settings.seed, epoch)[taken:], progress.step
         )
-        threads = THREADS if settings.finetune else 1
+        # Two threads on MPS crash torch: pytorch/pytorch#197805.
+        threads = 0 if self.model.device.type == "mps" else THREADS if settings.finetune else 1
         batches = prefetch(partial(self._load, stepper.steps), plan, threads + 1, threads)
         quiet = not self.writes or not log.isEnabledFor(logging.INFO)
         options = {"desc": f"epoch {epoch + 1}", "unit": "step", "leave": False, "disable": quiet or None}

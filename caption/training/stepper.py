@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +41,10 @@ class Stepper:
         self.objective, self.steps = objective, steps
         self.settings, self.device = objective.settings, objective.model.device
         self.weights = {name: one for name, one in objective.named_parameters() if one.requires_grad}
-        self.graphs = Graphs(self.update, self.changing, self.device) if wants_graphs(objective) else None
+        self.graphs: Graphs | None = None
+        if wants_graphs(objective):
+            own = weakref.proxy(self)  # without a cycle, the graphs are freed as soon as this is
+            self.graphs = Graphs(lambda *given: own.update(*given), lambda: own.changing(), self.device)
         self.optimiser = self._optimiser(learning_rate)
         self.averaged = {
             name: one.detach().clone() for name, one in self.weights.items() if self.settings.average

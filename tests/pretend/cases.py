@@ -1,6 +1,8 @@
 """The CUDA path on pretend tensors. test_pretend_cuda.py runs these in a process of their own."""
 
+import gc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -139,6 +141,7 @@ def trained(changes, graphs, steps=7):
 
 @recipes
 def test_replays_on_new_batches_and_later_steps_give_eager_trainings_weights(changes):
+    """Shape A is captured at step 3 and shape B at step 4. Step 5 replays A."""
     before = cuda.Graph.replays
     with warnings.catch_warnings():
         warnings.simplefilter("error", caption.CaptionWarning)
@@ -160,6 +163,44 @@ def test_a_graph_that_is_wrong_or_cannot_be_made_leaves_training_eager(fault, mo
         )
     with pytest.warns(caption.CaptionWarning, match=f"{fault}.*goes on eagerly"):
         torch.testing.assert_close(trained({}, True, 4), expected, rtol=0, atol=0)
+    assert cuda.machine.stream == "default" and not cuda.machine.stuck
+
+
+def test_the_pretend_graph_fails_on_a_freed_input_and_on_a_change_of_stream():
+    graph, given = torch.cuda.CUDAGraph(), torch.ones(2, device="cuda")
+    with torch.cuda.graph(graph, None, torch.cuda.Stream()):
+        doubled = 2 * given
+    given.fill_(3)
+    graph.replay()
+    assert doubled.tolist() == [6, 6]
+    del given
+    with pytest.raises(MemoryError, match="freed"):
+        graph.replay()
+    with pytest.raises(RuntimeError, match="one stream"):
+        torch.cuda.graph(torch.cuda.CUDAGraph(), graph.pool(), torch.cuda.Stream()).__enter__()
+
+
+def test_graphs_are_freed_with_their_stepper_and_never_during_a_capture(monkeypatch):
+    gc.disable()
+    try:
+        stepper = Stepper(Likelihood(tiny_model(compile=True).cuda()), 1e-2, 3)
+        graphs = weakref.ref(stepper.graphs)
+        del stepper
+        assert graphs() is None
+        garbage, loss = [torch.cuda.CUDAGraph()], Likelihood.loss
+        garbage.append(garbage)
+        del garbage
+
+        def collecting(*arguments):
+            if getattr(cuda.recording, "graph", None):
+                gc.collect()
+            return loss(*arguments)
+
+        monkeypatch.setattr(Likelihood, "loss", collecting)
+        with warnings.catch_warnings(action="error", category=caption.CaptionWarning):
+            trained({}, True, 4)
+    finally:
+        gc.enable()
 
 
 def test_a_compiled_run_resumes_to_the_weights_of_an_unbroken_one(scenes, tmp_path):
@@ -188,10 +229,8 @@ def test_the_gpu_checks_timing_runs(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     import gpu_check
 
-    monkeypatch.setattr(torch.accelerator, "synchronize", lambda: None)
-    monkeypatch.setattr(gpu_check, "IMAGES", 1)
-    monkeypatch.setattr(gpu_check, "workload", lambda shape, images: [(torch.rand(1, *shape), CAPTIONS[:1])])
-    rates = gpu_check.rates("soft", torch.device("cuda"), seconds=0)
+    monkeypatch.setattr(gpu_check, "workload", lambda *_: [(torch.rand(1, 7, 7, 2048), CAPTIONS[:1])])
+    rates = gpu_check.rates("soft", torch.device("cuda"), seconds=0, images=1)
     assert all(rates.values()) and f"{rates['graphs']:.0f}" in gpu_check.table(
         {"launches": None, "rates": {"soft": rates}}
     )
@@ -204,3 +243,13 @@ def test_features_stay_on_the_device_if_they_fit(machine):
     assert isinstance(kept, ResidentFeatures) and torch.equal(kept.inputs([299, 3]).cpu(), table[[299, 3]])
     machine.free = table.nbytes
     assert resident(features, 300, torch.device("cuda")) is features
+    machine.cached = table.nbytes  # such as the encoder leaves behind
+    assert isinstance(resident(features, 300, torch.device("cuda")), ResidentFeatures)
+
+
+def test_a_search_seeds_only_its_own_gpu(monkeypatch):
+    model, seeds = tiny_model().cuda(), []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: seeds.append("all"))
+    monkeypatch.setattr(torch.cuda, "manual_seed", seeds.append)
+    model.search(annotations(), model.search_settings(max_length=2), seed=5)
+    assert seeds == [5]

@@ -1,16 +1,16 @@
 """Tensors that say they are on cuda:0 and hold CPU values.
 
 They follow CUDA's autocast rules, refuse to mix with CPU tensors, and can be recorded and replayed as a CUDA graph is.
-They show nothing of CUDA's own kernels, allocator, generator or streams, nor of time. `install` changes torch for good,
-so it belongs in a process of its own: see preload.py.
+Graphs keep torch's rules for memory, streams and the generator, as its source states them. Nothing is shown of CUDA's
+own kernels, nor of time. `install` changes torch for good, so it belongs in a process of its own: see preload.py.
 """
 
 import contextlib
 import functools
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import torch
 import torch._dynamo  # the optimisers import it; it must not look for a GPU later
@@ -18,7 +18,7 @@ from pretend.counting import Count, place, tensors_in, waits
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-machine = SimpleNamespace(bfloat16=True, free=10**10)
+machine = SimpleNamespace(bfloat16=True, free=10**10, cached=0, stream="default", stuck=False)
 recording = threading.local()
 
 
@@ -74,22 +74,30 @@ def dispatch(operation, arguments, named):
         and not (name in ("index", "index_put_") and arguments[0].is_cuda)
     ):
         raise RuntimeError(f"{operation} got tensors on two devices, at {place()}")
-    tape = getattr(recording, "tape", None)
-    if tape is not None and (from_host or waits(operation, arguments, named)):
+    graph = getattr(recording, "graph", None)
+    if machine.stuck and torch.Tag.nondeterministic_seeded in operation.tags:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
+    if graph is not None and (from_host or waits(operation, arguments, named)):
         raise RuntimeError(f"{operation} is not permitted while a stream is capturing, at {place()}")
 
     def held(tensor):  # a graph keeps a host's scalar as it was
-        return tensor.held if isinstance(tensor, Pretend) else tensor if tape is None else tensor.clone()
+        return (
+            tensor.held
+            if isinstance(tensor, Pretend)
+            else tensor
+            if graph is None
+            else graph.own(tensor.clone())
+        )
 
     inner, options = tree_map_only(torch.Tensor, held, (arguments, named))
     options = options | {"device": torch.device("cpu")} if named.get("device") else options
-    work = functools.partial(KERNELS.get(name, operation), *inner, **options)
+    kernel = KERNELS.get(name, operation)
     if name in ("mm", "addmm", "bmm") and given[0].dtype == torch.bfloat16 and not options:
-        work = functools.partial(_in_float32, operation, inner)
+        kernel = functools.partial(_in_float32, operation)
     with torch._C._DisableAutocast():
-        result = work()
-    if tape is not None and not operation.is_view:
-        tape.append((work, [] if operation._schema.is_mutable else tensors_in(result)))
+        result = kernel(*inner, **options)
+    if graph is not None and not operation.is_view:
+        graph.record(kernel, inner, options, [] if operation._schema.is_mutable else tensors_in(result))
     outer = {id(held(one)): one for one in given} if operation._schema.is_mutable else {}
     return tree_map_only(
         torch.Tensor,
@@ -98,7 +106,7 @@ def dispatch(operation, arguments, named):
     )
 
 
-def _in_float32(operation, operands):
+def _in_float32(operation, *operands):
     """A CPU may take hundreds of times as long in bfloat16."""
     assert len({one.dtype for one in operands}) == 1
     return operation(*(one.float() for one in operands)).bfloat16()
@@ -144,12 +152,12 @@ def _lstm_backward(gradient, *operands):
 
 def _one_call(function, *operands):
     """Stands for a call of cuDNN, which cannot be reached without a driver."""
-    work = functools.partial(function, *(one.held for one in operands))
+    held = [one.held for one in operands]
     with _disable_current_modes():
-        result = work()
+        result = function(*held)
     Count.note(function.__name__)
-    if getattr(recording, "tape", None) is not None:
-        recording.tape.append((work, tensors_in(result)))
+    if getattr(recording, "graph", None) is not None:
+        recording.graph.record(function, held, {}, tensors_in(result))
     return tree_map_only(torch.Tensor, Pretend, result)
 
 
@@ -164,33 +172,107 @@ class WholeLSTM(torch.autograd.Function):
         return _one_call(_lstm_backward, gradient, *ctx.saved_tensors)
 
 
+class Address:
+    """Where a tensor lay. It does not keep the memory alive."""
+
+    def __init__(self, tensor):
+        self.storage, self.dtype = weakref.ref(tensor.untyped_storage()), tensor.dtype
+        self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def read(self):
+        if self.storage() is None:
+            raise MemoryError(f"A graph read memory that has been freed, of shape {list(self.layout[1])}")
+        return torch.empty(0, dtype=self.dtype).set_(self.storage(), *self.layout)
+
+
 class Graph:
-    """A replay runs the recorded operations on the very tensors that they had, and no Python of the package."""
+    """A replay runs the recorded operations at the addresses that they had, and no Python of the package.
+
+    It owns only what was made during its capture, and any other graph of its pool overwrites that.
+    """
 
     replays = 0
 
     def __init__(self):
-        self.tape = []
+        self.tape, self.memory, self.constants = [], [], []
+        self.shared = SimpleNamespace(graphs=weakref.WeakSet(), stream=None)
+
+    def __del__(self):
+        if getattr(recording, "graph", None) is not None:
+            recording.spoilt = True
 
     def pool(self):
-        return None
+        return self.shared
+
+    def own(self, constant):
+        self.constants.append(constant)
+        return constant
+
+    def record(self, kernel, arguments, options, outputs):
+        given = {id(one.untyped_storage()) for one in tensors_in((arguments, options))}
+        self.memory += [one.untyped_storage() for one in outputs if id(one.untyped_storage()) not in given]
+        self.tape.append((kernel, *tree_map_only(torch.Tensor, Address, (arguments, options, outputs))))
 
     def replay(self):
         Graph.replays += 1
         Count.note("graph")
         with _disable_current_modes(), torch.no_grad():
-            for work, outputs in self.tape:
-                for output, value in zip(outputs, tensors_in(work()), strict=False):
+            for other in set(self.shared.graphs) - {self}:
+                for storage in other.memory:
+                    storage.fill_(255)
+            for kernel, *addresses in self.tape:
+                arguments, options, outputs = tree_map_only(Address, Address.read, addresses)
+                for output, value in zip(outputs, tensors_in(kernel(*arguments, **options)), strict=False):
                     output.copy_(value)
 
 
+class Stream:
+    device = torch.device("cuda:0")
+
+    def __init__(self, device=None):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+
 @contextlib.contextmanager
-def _capturing(graph, *_, **__):
-    recording.tape = graph.tape
+def _on_stream(stream):
+    before, machine.stream = machine.stream, stream
     try:
         yield
     finally:
-        recording.tape = None
+        machine.stream = before
+
+
+class Generator:
+    def clone_state(self):
+        return machine.stuck
+
+    def graphsafe_set_state(self, state):
+        machine.stuck = state
+
+
+@contextlib.contextmanager
+def _capturing(graph, pool=None, stream=None, **_):
+    """As in torch.cuda.graph, a capture that fails leaves neither its stream nor the generator's capture mode."""
+    graph.shared = pool or graph.shared
+    if graph.shared.stream not in (None, stream):
+        raise RuntimeError("Graphs share a pool's memory only if they are captured on one stream")
+    graph.shared.stream = stream
+    graph.shared.graphs.add(graph)
+    before, machine.stream = machine.stream, stream
+    recording.graph, recording.spoilt = graph, False
+    try:
+        yield
+        if recording.spoilt:
+            raise RuntimeError("A graph was destroyed while a stream was capturing")
+    except RuntimeError:
+        machine.stuck = True
+        raise
+    finally:
+        recording.graph = None
+    machine.stream = before
 
 
 def _attention(query, key, value, attn_mask=None, is_causal=False):
@@ -216,14 +298,22 @@ def install():
         get_rng_state=lambda device: None,
         set_rng_state=lambda state, device: None,
         manual_seed_all=lambda seed: None,
+        manual_seed=lambda seed: None,
+        default_generators=[Generator()],
+        device=lambda device: contextlib.nullcontext(),
+        get_device_name=lambda device=None: "pretend CUDA",
+        set_sync_debug_mode=lambda mode: None,
+        memory_reserved=lambda device: machine.cached,
+        memory_allocated=lambda device: 0,
         mem_get_info=lambda device: (machine.free, machine.free),
-        Stream=Mock(),
-        current_stream=Mock(),
-        stream=lambda stream: contextlib.nullcontext(),
+        Stream=Stream,
+        current_stream=Stream,
+        stream=_on_stream,
         CUDAGraph=Graph,
         graph=_capturing,
     )
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
+    torch.accelerator.synchronize = lambda: None
     torch.Tensor.pin_memory = lambda self: self
     torch.lstm = lambda inputs, state, weights, *_: (WholeLSTM.apply(inputs, *state, *weights),)
     torch.nn.functional.scaled_dot_product_attention = _attention
