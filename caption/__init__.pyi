@@ -32,9 +32,11 @@ from .tasks.demo import SCENE_SETTINGS as SCENE_SETTINGS
 from .tasks.demo import demo as demo
 from .tasks.describe import describe as describe
 from .tasks.evaluate import evaluate as evaluate
+from .tasks.export import export as export
 from .tasks.figure import figure as figure
 from .tasks.score import score as score
 from .tasks.serve import serve as serve
+from .tasks.share import share as share
 from .tasks.study import study as study
 from .tasks.train import train as train
 

@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 def prefetch(
     load: Callable[[Item], Result], items: Iterable[Item], ahead: int, threads: int
 ) -> Iterator[Result]:
-    """`map(load, items)`, in order, with at most `ahead` results waiting. With no `threads`, nothing is loaded ahead."""
+    """`map(load, items)`, in order, with at most `ahead` results waiting. With no `threads`, none waits."""
     if not threads:
         yield from map(load, items)
         return

@@ -21,6 +21,7 @@ def add_flags(parser: flags.Options) -> None:
     )
     flags.path(parser, "--model", "MODEL", flags.MODEL + "; default: general", action="append")
     flags.ensemble_option(parser)
+    flags.precision_option(parser)
     flags.features_option(parser)
     flags.overwrite_option(parser)
     flags.map_options(parser)

@@ -12,6 +12,7 @@ USAGE = "MODEL... --data PATH"
 def add_flags(parser: flags.Options) -> None:
     flags.path(parser, "model", "MODEL", flags.MODEL, nargs="+")
     flags.ensemble_option(parser)
+    flags.precision_option(parser)
     flags.evaluation_options(parser)
     flags.path(parser, "--output", "FILE", "write the captions in COCO's results format")
     flags.path(

@@ -100,6 +100,11 @@ def overwrite_option(parser: Options, more: str = "") -> None:
     switch(parser, "--overwrite", f"replace files of your own that have the outputs' names{more}")
 
 
+def precision_option(parser: Options) -> None:
+    doc = "int8 runs a SigLIP encoder faster on an x86 CPU, and changes some captions (default: the model's own)"
+    parser.add_argument("--encoder-precision", metavar="KIND", help=doc)
+
+
 def ensemble_option(parser: Options) -> None:
     switch(parser, "--ensemble", "let several models that share a vocabulary caption together")
 
@@ -110,9 +115,10 @@ def device_options(parser: Options, cache: bool = True) -> None:
         path(parser, "--cache", "DIR", "for features (default: $CAPTION_CACHE, else the user's cache folder)")
 
 
-def search_options(parser: Options) -> None:
+def search_options(parser: Options, seed: bool = True) -> None:
     settings(parser, "search", fields(SearchSettings), defaults=False)
-    parser.add_argument("--search-seed", type=int, metavar="N", help="for sampled words and locations")
+    if seed:
+        parser.add_argument("--search-seed", type=int, metavar="N", help="for sampled words and locations")
 
 
 def split_options(parser: Options) -> None:

@@ -8,7 +8,20 @@ from typing import Any, NoReturn
 import shtab
 
 from caption import __version__
-from caption.cli import compare, data, demo, describe, evaluate, figure, score, serve, study, train
+from caption.cli import (
+    compare,
+    data,
+    demo,
+    describe,
+    evaluate,
+    export,
+    figure,
+    score,
+    serve,
+    share,
+    study,
+    train,
+)
 from caption.cli.flags import PRESET_LINES, path
 from caption.errors import warn
 
@@ -23,6 +36,8 @@ MODULES: dict[str, Any] = {
     "study": study,
     "figure": figure,
     "serve": serve,
+    "export": export,
+    "share": share,
     "demo": demo,
 }
 COMMANDS: dict[str, Callable[[dict[str, Any]], None]] = {name: one.run for name, one in MODULES.items()}

@@ -31,9 +31,7 @@ def add_flags(parser: flags.Options) -> None:
     parser.add_argument("--preset", metavar="NAME", help="a recipe from the list below")
     flags.path(parser, "--config", "FILE", "settings in JSON or TOML; flags win over it")
     flags.switch(parser, "--resume", "go on from the run's last checkpoint")
-    flags.path(
-        parser, "--init", "MODEL", "start from this model's weights, keeping its words and adding new ones"
-    )
+    flags.path(parser, "--init", "MODEL", "fine-tune this model, keeping its words and adding new ones")
     flags.switch(parser, "--overwrite", "discard the run that is in --out")
     flags.device_options(parser)
     flags.training_settings(parser)
@@ -41,6 +39,17 @@ def add_flags(parser: flags.Options) -> None:
 
 def run(options: dict[str, Any]) -> None:
     done = caption.train(**options)
-    if os.environ.get("RANK", "0") == "0" and (best := [epoch for epoch in done.history() if epoch["best"]]):
-        scores = f"validation BLEU-4 {best[-1]['val_bleu4']:.1f}, CIDEr {best[-1]['val_cider']:.1f}"
-        print_line(f"{done.best}: epoch {best[-1]['epoch']}, {scores} ({best[-1]['mode']})")
+    if os.environ.get("RANK", "0") != "0" or not (history := done.history()):
+        return
+    best, last = next((epoch for epoch in reversed(history) if epoch["best"]), None), history[-1]
+    if best is None:
+        print_line(
+            f"{done.best}: the starting model, which no epoch beat; validation {_scores(last, 'start')}"
+        )
+        return
+    line = f"{done.best}: epoch {best['epoch']}, validation {_scores(best, 'val')} ({best['mode']})"
+    print_line(line + (f"; the starting model had {_scores(last, 'start')}" if "start_cider" in last else ""))
+
+
+def _scores(epoch: dict[str, Any], kind: str) -> str:
+    return f"BLEU-4 {epoch[f'{kind}_bleu4']:.1f}, CIDEr {epoch[f'{kind}_cider']:.1f}"

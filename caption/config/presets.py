@@ -78,6 +78,9 @@ GLIMPSE: dict[str, Any] = {
 }
 TRANSFORMER: dict[str, Any] = {"learning_rate": 1e-3, "warmup": 0.1, "feature_rate": 1.0, "dropout": 0.1}
 
+# What --init trains with when no preset is named. A fresh model's learning rate would undo what that model knows.
+FINE_TUNING: dict[str, Any] = {"learning_rate": 3e-4, "batch_size": 8, "epochs": 10, "min_count": 2}
+
 # By name: the line that `caption train --help` gives it, and its settings.
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "paper-soft": (

@@ -10,7 +10,7 @@ from caption.base.textfile import parse_json, read_text
 from caption.config.formats import completed, record_version
 from caption.config.options import chosen, flag, stored_names
 from caption.config.parts import ReinforceOptions
-from caption.config.presets import HARD, PRESETS
+from caption.config.presets import FINE_TUNING, HARD, PRESETS
 from caption.config.registry import MECHANISMS, decoding_parts, used_settings
 from caption.config.settings import Settings, TextSettings, TrainingSettings
 from caption.errors import CaptionError, warn
@@ -60,8 +60,9 @@ class Request:
     ) -> Settings:
         """Each of these outranks those before it: `base`, a run's settings.json, the preset, a file, flags.
 
-        `base` is the defaults, or a saved model's settings. With `init` a new run starts from that model. With
-        `begun`, the name of the preset that it was begun with, its own run goes on.
+        `base` is the defaults, or a saved model's settings. With `init` a new run starts from that model, by the
+        recipe for fine-tuning unless a preset is named. With `begun`, the name of the preset that it was begun
+        with, its own run goes on.
         """
         defaults = Settings()
         values, preset = asdict(base or defaults), self.recipe
@@ -69,6 +70,8 @@ class Request:
             preset = {name: getattr(defaults, name) for name in MECHANISM} | preset
         if init:
             base = defaults.updated({name: value for name, value in values.items() if name not in TRAINING})
+            if not self.preset and self.chosen.get("epochs") != 0:
+                base = base.updated(FINE_TUNING)
             kept = {*SHAPE, *(LAYERS - self.recipe.keys())}
         elif begun == UNRECORDED:
             kept = preset.keys() - (MECHANISMS.keys() & self.recipe.keys())

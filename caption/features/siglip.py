@@ -43,7 +43,7 @@ def _mlp(config: Any) -> Any:
 
 def _gelu(x: Tensor) -> Tensor:
     """The tanh form. Written with a sigmoid and in place, it takes a CPU a third of the time."""
-    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32 or torch.compiler.is_exporting():
         return functional.gelu(x, approximate="tanh")
     slope = math.sqrt(8 / math.pi)
     return (x * x).mul_(0.044715 * slope).add_(slope).mul_(x).sigmoid_().mul_(x)

@@ -1,6 +1,7 @@
 """A whole model: encoder, decoder, vocabulary and settings."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -210,7 +211,8 @@ class Captioner(nn.Module):
 
     def conditions(self) -> dict[str, Any]:
         """What its scores must be quoted with, beside the data and the search."""
-        return {"encoder": self.settings.encoder, "seed": self.settings.seed}
+        eight_bits = " in int8" * (self.settings.encoder_precision == "int8")
+        return {"encoder": self.settings.encoder + eight_bits, "seed": self.settings.seed}
 
     def showing(self, map_layer: int | None = None, map_heads: str | None = None) -> "Captioner":
         """The same weights, with another layer or other heads as a Transformer's map."""
@@ -219,8 +221,21 @@ class Captioner(nn.Module):
         if not changes or "map_layer" not in used_settings(self.settings):
             name_inert(changes, dict.fromkeys(changes, f"{self.name or 'the model'} is no Transformer"))
             return self
+        return self._with(self.settings.updated(changes), self.encoder)
+
+    def with_encoder_precision(self, precision: str | None) -> "Captioner":
+        """The same weights, with the encoder run in another precision, such as "int8"."""
+        if precision is None:
+            return self
+        encoder = copy.copy(self.encoder)
+        encoder.settings = self.settings.updated({"encoder_precision": precision})
+        if encoder.absent:
+            name_inert(["encoder_precision"], {"encoder_precision": "the model reads precomputed features"})
+        return self._with(encoder.settings, encoder)
+
+    def _with(self, settings: Settings, encoder: Encoder) -> "Captioner":
         with torch.random.fork_rng([]):
-            other = Captioner(self.settings.updated(changes), self.vocabulary, self.encoder)
+            other = Captioner(settings, self.vocabulary, encoder)
         other.decoder.load_state_dict(self.decoder.state_dict(), assign=True)
         other.name, other.origin = self.name, self.origin
         return other.train(self.training)

@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import torch
+from huggingface_hub.errors import EntryNotFoundError
 from torch import nn
 
 from caption.base.textfile import read_json
@@ -16,6 +17,7 @@ from caption.devices import own_generators, pick_device
 from caption.errors import CaptionError, warn
 from caption.features.backbones import OWN
 from caption.features.encoder import Encoder
+from caption.features.hub import hub_file
 from caption.inference.captioner import Captioner
 from caption.inference.checkpoint import Checkpoint, damaged, read_checkpoint
 from caption.inference.ensemble import Ensemble
@@ -25,6 +27,7 @@ from caption.text.vocabulary import Vocabulary
 BUNDLED = Path(__file__).parents[1] / "bundled"
 DEFAULT_MODEL = "general"
 BEST = "best.safetensors"
+HUB = "hf:/"  # a Path keeps only one of the slashes
 Model = str | Path | Captioner
 Models = Model | Sequence[Model]
 
@@ -117,11 +120,29 @@ def restore_model(
 
 
 def model_name(file: Path) -> str:
+    if file.name == BEST and file.parent.parent.name == "snapshots" and "--" in file.parents[2].name:
+        return file.parents[2].name.rpartition("--")[
+            2
+        ]  # the hub's cache: models--OWNER--NAME/snapshots/COMMIT
     return file.resolve().parent.name if file.name == BEST else file.stem
 
 
+def _from_hub(name: str) -> Path:
+    repository, _, revision = name.removeprefix(HUB).strip("/").partition("@")
+    try:
+        return hub_file(repository, BEST, revision)
+    except (OSError, ValueError, EntryNotFoundError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise CaptionError(
+            f"Cannot fetch {BEST} from {repository} on the model hub. Give hf://OWNER/NAME of a folder that "
+            f"`caption share` wrote; a private one needs `hf auth login`. The hub's client says: {cause}"
+        ) from error
+
+
 def find_model(name: str | Path) -> Path:
-    """The file behind a run's folder, a saved model's path, or a bundled model's name."""
+    """The file behind a run's folder, a model's path, a bundled model's name, or hf://OWNER/NAME[@REVISION]."""
+    if str(name).startswith(HUB):
+        return _from_hub(str(name))
     path = Path(name).expanduser()
     bundled = {file.stem: file for file in sorted(BUNDLED.glob("*.safetensors"))}
     if path.is_file():
@@ -133,7 +154,7 @@ def find_model(name: str | Path) -> Path:
     if path.is_dir():
         raise CaptionError(f"{path} holds no {BEST}. Give the folder of a run that has finished an epoch.")
     raise CaptionError(
-        f"There is no model {name}. Give a run's folder, a saved model, or a bundled one ({', '.join(bundled)})."
+        f"There is no model {name}. Give a run's folder, a saved model, hf://OWNER/NAME, or a bundled one ({', '.join(bundled)})."
     )
 
 
@@ -143,7 +164,7 @@ def load(
     *,
     encoder: nn.Module | None = None,
 ) -> Captioner:
-    """Open a run's best weights, a saved model, or a bundled one.
+    """Open a run's best weights, a saved model, a bundled one, or hf://OWNER/NAME from the model hub.
 
     A model that was trained on a module of your own needs another of its class as `encoder`.
     """
@@ -160,6 +181,7 @@ def open_model(
     ensemble: bool = False,
     map_layer: int | None = None,
     map_heads: str | None = None,
+    encoder_precision: str | None = None,
 ) -> Captioner:
     given = listed(models)
     if len(given) != 1 and not ensemble:
@@ -167,10 +189,8 @@ def open_model(
             f"{len(given)} models were given. Give one, add --ensemble to let them caption together, "
             "or set them side by side with `caption compare`."
         )
-    opened = [
-        (one if isinstance(one, Captioner) else load(one, device)).showing(map_layer, map_heads)
-        for one in given
-    ]
+    loaded = (one if isinstance(one, Captioner) else load(one, device) for one in given)
+    opened = [one.showing(map_layer, map_heads).with_encoder_precision(encoder_precision) for one in loaded]
     return Ensemble(opened) if ensemble else opened[0]
 
 

@@ -38,6 +38,7 @@ def describe(
     features: str | Path | None = None,
     map_layer: int | None = None,
     map_heads: str | None = None,
+    encoder_precision: str | None = None,
     attend: str | None = None,
     region: Region = None,
     prefix: str | None = None,
@@ -91,7 +92,7 @@ def describe(
         drawn = [name for name in look.given if name != "show" or not look.method]
         name_inert(drawn, dict.fromkeys(drawn, "it needs --overlay or --page"))
     asked: Any = {"region": checked_region(region), "explain": look.method}
-    captioner = open_model(model, device, ensemble, map_layer, map_heads)
+    captioner = open_model(model, device, ensemble, map_layer, map_heads, encoder_precision)
     store = None if features is None else Store(features)
     if store and captioner.encoder.absent:
         store.choose([file_example(file, listed_ids.get(file)) for file in files], captioner.origin.naming)

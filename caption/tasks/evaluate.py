@@ -54,6 +54,7 @@ def evaluate(
     n_best: int = 1,
     map_layer: int | None = None,
     map_heads: str | None = None,
+    encoder_precision: str | None = None,
     meteor: bool | None = None,
     nltk_bleu: bool | None = None,
     regions: str = "box",
@@ -84,7 +85,7 @@ def evaluate(
     )
     guard(tables if output is None else [(output, "results"), *tables], inputs, overwrite)
     with joined(device) as device:
-        captioner = open_model(model, device, ensemble, map_layer, map_heads)
+        captioner = open_model(model, device, ensemble, map_layer, map_heads, encoder_precision)
         settings = captioner.search_settings(**options)
         check_seed(search_seed, settings)
         check_n_best(n_best, settings)

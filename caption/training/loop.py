@@ -28,6 +28,7 @@ from caption.inference.checkpoint import read_checkpoint, write_checkpoint
 from caption.inference.decoding import decode_split
 from caption.model.attention.hard import sampling_chance
 from caption.model.batches import Batch, make_batch
+from caption.model.hypothesis import Hypothesis
 from caption.model.state import Measures
 from caption.scoring.attention import map_statistics
 from caption.training import monitor
@@ -80,6 +81,8 @@ class Trainer:
                     self._save(stepper)
                 else:
                     stepper.restore(state)
+                if self.model.origin.init_digest and progress.best is None and not progress.step:
+                    self._score_start(stepper)
                 while phase_goes_on(progress, epochs, settings.patience):
                     self._epoch(stepper, stop)
                     self._validate(stepper)
@@ -184,14 +187,31 @@ class Trainer:
             self.run.write_records(self.settings, self.progress.history)
         self._saved_at = time.monotonic()
 
+    def _scored(self) -> tuple[list[Hypothesis], dict[str, float]]:
+        """The validation images, decoded freely exactly as `caption eval` does it."""
+        model, first = self.model, len(self.corpus.examples)
+        images = range(first, first + len(self.validation))
+        found = decode_split(model, self.features, images, model.search_settings(), posterior=False)
+        texts = [model.text(one) for one in found]
+        return found, validation_scores(texts, self.validation, self.sets, model.vocabulary.tokeniser)
+
+    def _score_start(self, stepper: Stepper) -> None:
+        """The model of --init is the best until an epoch beats it."""
+        self.progress.start = scores = self._scored()[1]
+        self.progress.best = scores[self.settings.select]
+        if self.writes:
+            self.run.write(self.run.best, self.model.save)
+            log.info(f"start  val_bleu4 {scores['bleu4']:.2f}  val_cider {scores['cider']:.2f}")
+        self._save(stepper)
+
     def _validate(self, stepper: Stepper) -> None:
-        """Decode freely, exactly as `caption eval` does, and keep the best model."""
+        """Score the epoch, and keep the best model."""
         model, progress, first = self.model, self.progress, len(self.corpus.examples)
         self._check(stepper)
         search = model.search_settings()
         with stepper.averaged_weights():
             images = range(first, first + len(self.validation))
-            found = decode_split(model, self.features, images, search, posterior=False)
+            found, scores = self._scored()
             shown = [
                 index
                 for index in range(2 * self.settings.monitor)
@@ -199,10 +219,10 @@ class Trainer:
             ]
             drawn = decode_split(model, self.features, [images[index] for index in shown], search)
             texts = [model.text(one) for one in found]
-            scores = validation_scores(texts, self.validation, self.sets, model.vocabulary.tokeniser)
-            # A tie goes to the later epoch: on a tiny split every score may be zero.
             score = scores[self.settings.select]
-            best = progress.best is None or score >= progress.best
+            # On a tiny split every score may be zero, so a tie goes to the later epoch. A real start must be beaten.
+            to_beat = progress.start.get(self.settings.select) or -math.inf
+            best = progress.best is None or (score >= progress.best and score > to_beat)
             if best and self.writes:
                 self.run.write(self.run.best, model.save)
         progress.stale = 0 if progress.best is None or score > progress.best else progress.stale + 1
@@ -212,6 +232,7 @@ class Trainer:
         epoch: dict = {"epoch": len(progress.history) + 1, "phase": progress.phase}
         epoch |= means(progress.sums)
         epoch |= {f"val_{name}": value for name, value in scores.items()} | maps
+        epoch |= {f"start_{name}": value for name, value in progress.start.items()}
         progress.history.append(epoch | {"mode": search.mode, "seconds": progress.seconds, "best": best})
         progress.validated, progress.sums = progress.validated + 1, {}
         self._save(stepper)

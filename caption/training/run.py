@@ -40,6 +40,8 @@ class Progress:
         default_factory=dict
     )  # as `sums`, by a window's first step
 
+    start: dict[str, float] = field(default_factory=dict)  # the validation scores of the model of --init
+
     def by_step(self) -> History:
         """The means over each window of the likelihood phase's steps."""
         return [{"step": int(step)} | means(sums) for step, sums in self.steps.items()]
