@@ -154,7 +154,8 @@ def find_model(name: str | Path) -> Path:
     if path.is_dir():
         raise CaptionError(f"{path} holds no {BEST}. Give the folder of a run that has finished an epoch.")
     raise CaptionError(
-        f"There is no model {name}. Give a run's folder, a saved model, hf://OWNER/NAME, or a bundled one ({', '.join(bundled)})."
+        f"There is no model {name}. Give a run's folder, a saved model, hf://OWNER/NAME, "
+        f"or a bundled one ({', '.join(bundled)})."
     )
 
 

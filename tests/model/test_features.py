@@ -7,9 +7,11 @@ import pytest
 import torch
 from PIL import Image
 
+import caption
 from caption import CaptionError, CaptionWarning, Settings
 from caption.config.formats import completed
 from caption.data.transform import Transform
+from caption.fast.private import has_onednn_bytes
 from caption.features.encoder import Encoder
 from caption.features.extraction import CachedFeatures, LiveFeatures
 
@@ -144,6 +146,31 @@ def test_hugging_face_encoders(kind, tmp_path):
     plain, marked = encoder.extract(pixels).float()
     assert torch.equal(encoder.extract(pixels)[0].float(), plain)
     assert kind == "ResNet" or (marked - plain).norm(dim=-1).argmax() == 3
+
+
+def test_an_encoder_in_eight_bits_is_close_and_has_its_own_cache_key(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.SiglipConfig(
+        text_config=sizes, vision_config=sizes | {"image_size": 32, "patch_size": 8}
+    )
+    network = transformers.SiglipModel(config).eval()
+    network.save_pretrained(tmp_path)
+    transformers.SiglipImageProcessor().save_pretrained(tmp_path)
+    model = caption.create(["a b"], encoder=str(tmp_path), image_size=32, min_count=1, device="cpu")
+    pixels = torch.randint(256, (3, 3, 32, 32), dtype=torch.uint8)
+    true = network.vision_model(pixels / 127.5 - 1).last_hidden_state
+    torch.testing.assert_close(model.encoder.extract(pixels).flatten(1, 2).float(), true, atol=5e-3, rtol=0)
+    if not has_onednn_bytes():
+        pytest.skip("needs oneDNN on x86")
+    fast = model.with_encoder_precision("int8")
+    likeness = torch.cosine_similarity(fast.encoder.extract(pixels).flatten(1, 2).float(), true, -1)
+    assert 0.995 < likeness.min() < 0.999999
+    assert fast.encoder.fingerprint() != model.encoder.fingerprint()
+    assert fast.conditions()["encoder"].endswith("in int8")
+    with pytest.warns(caption.CaptionWarning, match="needs a frozen SigLIP"):
+        Encoder(Settings(encoder="small-cnn", encoder_precision="int8")).extract(pixels)
 
 
 @pytest.mark.parametrize("prefix", ["timm/", "hf-hub:timm/", "hf_hub:timm/"])

@@ -9,6 +9,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
@@ -90,7 +91,10 @@ def test_a_study_that_is_killed_ends_as_an_unbroken_one(scenes, tmp_path):
     process = subprocess.Popen([*command, "--jobs", "2", "--out", tmp_path / "broken"], **options)
     while not list(tmp_path.glob("broken/*/*/best.safetensors")) and process.poll() is None:
         time.sleep(0.01)
+    workers = psutil.Process(process.pid).children()
     process.kill()
+    assert len(workers) >= 2
+    assert all(one.status() == psutil.STATUS_ZOMBIE for one in psutil.wait_procs(workers, 60)[1])
     assert process.wait() and not (tmp_path / "broken/report.html").exists()
     subprocess.run([*command, "--jobs", "2", "--out", tmp_path / "broken"], check=True, **options)
     for name in ("soft_decoder=gru/seed0", "soft_decoder=luong/seed0"):
@@ -98,6 +102,36 @@ def test_a_study_that_is_killed_ends_as_an_unbroken_one(scenes, tmp_path):
     assert (tmp_path / "whole/report.differences.csv").read_text() == (
         tmp_path / "broken/report.differences.csv"
     ).read_text()
+
+
+def test_workers_leave_standard_input_alone_and_one_that_is_killed_loses_only_its_run(scenes, tmp_path):
+    """The script has no guard on `__main__`. On Windows, a thread that reads standard input hangs scipy's import."""
+    (tmp_path / "watched.py").write_text("""if True:
+        import os, stat, caption
+
+        @caption.register("watched")
+        class Watched(caption.Score):
+            same_width = True
+
+            def keys(self, values, ops):
+                return values.mT
+
+            def forward(self, query, memory, rows):
+                if self.training and (len(query.T) == 6 or stat.S_ISFIFO(os.fstat(0).st_mode)):
+                    os._exit(9)
+                return caption.product(query, memory.keys, rows)
+    """)
+    settings = {
+        name: value for name, value in SETTINGS.items() if name not in ("hidden_size", "annotation_size")
+    }
+    asked = settings | {"score": "watched", "vary": ["hidden-size=6,8"], "seeds": [0], "jobs": 2}
+    script = tmp_path / "script.py"
+    script.write_text(f"import caption, watched\ncaption.study({str(scenes)!r}, 'out', **{asked!r})")
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    options = {"cwd": tmp_path, "env": env, "stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    errors = subprocess.run([sys.executable, script], check=False, **options).stderr
+    assert "1 of 2 runs failed" in errors and "its process was killed" in errors
+    assert (tmp_path / "out/report.html").exists()
 
 
 @pytest.mark.parametrize(
