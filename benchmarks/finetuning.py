@@ -34,7 +34,7 @@ def main() -> None:
         for model in ("general", run.folder):
             scores = caption.evaluate(model, data, meteor=False, deletion=False).scores
             print(
-                f"{name}, {len(every) - IMAGES} images, {model}: BLEU-4 {scores['bleu4']:.1f}, CIDEr {scores['cider']:.1f}"
+                f"{name}, {model}: BLEU-4 {scores['bleu4']:.1f}, CIDEr {scores['cider']:.1f}"
             )
 
 

@@ -1,5 +1,6 @@
 """Studies, their tables, details and figures."""
 
+import contextlib
 import csv
 import json
 import os
@@ -94,7 +95,9 @@ def test_a_study_that_is_killed_ends_as_an_unbroken_one(scenes, tmp_path):
     workers = psutil.Process(process.pid).children()
     process.kill()
     assert len(workers) >= 2
-    assert all(one.status() == psutil.STATUS_ZOMBIE for one in psutil.wait_procs(workers, 60)[1])
+    for worker in workers:  # none is left as an orphan
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert any(time.sleep(0.1) or worker.status() == psutil.STATUS_ZOMBIE for _ in range(600))
     assert process.wait() and not (tmp_path / "broken/report.html").exists()
     subprocess.run([*command, "--jobs", "2", "--out", tmp_path / "broken"], check=True, **options)
     for name in ("soft_decoder=gru/seed0", "soft_decoder=luong/seed0"):
