@@ -15,7 +15,7 @@ from typing import Any
 import caption
 
 # Training's features are extracted in 8 bits, in half the time. The saved model extracts in float32.
-BOTH: dict[str, Any] = {"encoder_precision": "int8", "resume": True, "monitor": False}
+BOTH: dict[str, Any] = {"encoder_precision": "int8", "repetition_penalty": 1.0, "resume": True, "monitor": False}
 SELF_CRITICAL: dict[str, Any] = {"epochs": 0, "scst_epochs": 1, "scst_learning_rate": 3e-4}
 
 
@@ -44,7 +44,7 @@ def main() -> None:
         data, folder / "scst", init=first.folder, data_weights="2,0.3", **own | SELF_CRITICAL
     )
     model = caption.load(second.folder)
-    model.settings = model.settings.updated({"encoder_precision": "float32"})
+    model.settings = model.settings.updated({"encoder_precision": "float32", "repetition_penalty": 2.0})
     model.save(options.out / f"{options.preset}.safetensors", half=True)
 
 

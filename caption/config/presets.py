@@ -61,6 +61,7 @@ ALIGNED: dict[str, Any] = {
 }
 
 GENERAL: dict[str, Any] = {**ALIGNED, "encoder": "google/siglip2-base-patch16-224", "epochs": 4}
+GENERAL |= {"repetition_penalty": 2.0}
 GENERAL_SOFT: dict[str, Any] = {
     **{name: value for name, value in GENERAL.items() if name not in ("estimator", "entropy_weight", "feed")},
     **{"readout": "soft", "input_feeding": False},
