@@ -17,6 +17,7 @@ def test_the_wheel_holds_every_file_and_runs_elsewhere(runs, scenes, tmp_path):
         shutil.copy(ROOT / name, source)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source]
     subprocess.run(build, check=True, capture_output=True)
+    assert next(tmp_path.glob("*.whl")).stat().st_size < 60e6
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert files <= set(wheel.namelist())
         wheel.extractall(site)

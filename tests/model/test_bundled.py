@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from caption.config.presets import PRESETS
 from caption.config.registry import DECODERS
 from caption.config.settings import SearchSettings
 from caption.inference.checkpoint import read_checkpoint
@@ -33,13 +34,20 @@ def test_a_bundled_model_is_a_small_decoder_that_writes_sentences(readout):
     assert not best.cut_off and len(best.ids) >= 4 and "a" in model.text(best).split()
 
 
-def test_the_default_model_is_small_and_names_what_its_cells_resemble():
-    saved = read_checkpoint(find_model(DEFAULT_MODEL))
+@pytest.mark.parametrize(
+    ("name", "mode"), [(DEFAULT_MODEL, "marginal"), ("general-soft", "expectation"), ("general-hard", "argmax")]
+)
+def test_a_general_model_is_small_and_names_what_its_cells_resemble(name, mode):
+    saved = read_checkpoint(find_model(name))
     settings, vocabulary = stored_settings(saved), stored_vocabulary(saved)
-    assert saved.path.stat().st_size <= 25e6 and settings.encoder == "google/siglip-base-patch16-224"
+    assert saved.path.stat().st_size <= 10e6 and settings.encoder == PRESETS[name]["encoder"]
     decoder = DECODERS.build(settings, 768, len(vocabulary)).eval()
-    decoder.load_state_dict(saved.part("decoder."))
-    assert {"argmax", "sample", "expectation"} <= set(decoder.modes)  # 0.1.0's default took these
+    missing, unexpected = decoder.load_state_dict(saved.part("decoder."), strict=False)
+    assert set(missing) == set(decoder.pooling.state_dict(prefix="pooling.")) and not unexpected
+    assert decoder.modes[0] == mode
+    # 0.1.0's default took these.
+    assert name != DEFAULT_MODEL or {"argmax", "sample", "expectation"} <= set(decoder.modes)
+    decoder._summary = lambda _: decoder.centres[1:2]  # the encoder's head is absent, so the cells speak alone
     for word in ("giraffe", "pizza"):
         likeness = decoder.lexicon.vectors[vocabulary.ids[word]] @ decoder.heads[0]
         cells = (decoder.centres[0] + 8 * likeness / likeness.norm()).expand(1, 14, 14, -1)
