@@ -15,7 +15,12 @@ from typing import Any
 import caption
 
 # Training's features are extracted in 8 bits, in half the time. The saved model extracts in float32.
-BOTH: dict[str, Any] = {"encoder_precision": "int8", "repetition_penalty": 1.0, "resume": True, "monitor": False}
+BOTH: dict[str, Any] = {
+    "encoder_precision": "int8",
+    "repetition_penalty": 1.0,
+    "resume": True,
+    "monitor": False,
+}
 SELF_CRITICAL: dict[str, Any] = {"epochs": 0, "scst_epochs": 1, "scst_learning_rate": 3e-4}
 
 

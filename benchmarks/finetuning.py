@@ -33,9 +33,7 @@ def main() -> None:
         run = caption.train(data, options.out / name, init="general", resume=True)
         for model in ("general", run.folder):
             scores = caption.evaluate(model, data, meteor=False, deletion=False).scores
-            print(
-                f"{name}, {model}: BLEU-4 {scores['bleu4']:.1f}, CIDEr {scores['cider']:.1f}"
-            )
+            print(f"{name}, {model}: BLEU-4 {scores['bleu4']:.1f}, CIDEr {scores['cider']:.1f}")
 
 
 if __name__ == "__main__":

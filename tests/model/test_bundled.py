@@ -35,7 +35,8 @@ def test_a_bundled_model_is_a_small_decoder_that_writes_sentences(readout):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [(DEFAULT_MODEL, "marginal"), ("general-soft", "expectation"), ("general-hard", "argmax")]
+    ("name", "mode"),
+    [(DEFAULT_MODEL, "marginal"), ("general-soft", "expectation"), ("general-hard", "argmax")],
 )
 def test_a_general_model_is_small_and_names_what_its_cells_resemble(name, mode):
     saved = read_checkpoint(find_model(name))
@@ -47,7 +48,9 @@ def test_a_general_model_is_small_and_names_what_its_cells_resemble(name, mode):
     assert decoder.modes[0] == mode
     # 0.1.0's default took these.
     assert name != DEFAULT_MODEL or {"argmax", "sample", "expectation"} <= set(decoder.modes)
-    decoder._summary = lambda _: decoder.centres[1:2]  # the encoder's head is absent, so the cells speak alone
+    decoder._summary = lambda _: decoder.centres[
+        1:2
+    ]  # the encoder's head is absent, so the cells speak alone
     for word in ("giraffe", "pizza"):
         likeness = decoder.lexicon.vectors[vocabulary.ids[word]] @ decoder.heads[0]
         cells = (decoder.centres[0] + 8 * likeness / likeness.norm()).expand(1, 14, 14, -1)
