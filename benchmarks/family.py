@@ -22,9 +22,8 @@ from caption.render.tables import markdown_table
 from caption.scoring.bootstrap import intervals
 from caption.scoring.metrics import image_statistics
 
-PRESETS = [
-    name for name in RECIPES if name not in ("best", "general", "dinov2")
-]  # those are encoders' recipes
+# Those that are an encoder's recipe are left out.
+PRESETS = [name for name in RECIPES if not name.startswith(("best", "general", "dinov2"))]
 USUAL = {name: getattr(caption.Settings(), name) for name in PAPER.keys() - {"direct", "mean_feeding"}}
 ALIKE: dict[str, Any] = USUAL | {
     **{"encoder": "facebook/dinov2-small", "image_size": 168, "feature_rate": 1.0},
