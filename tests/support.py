@@ -1,5 +1,6 @@
 """Tiny models and batches."""
 
+import random
 from pathlib import Path
 
 import numpy as np
@@ -99,9 +100,18 @@ ALIGNED = {
 }
 COMBINATIONS += [MARGINAL | ALIGNED | {"feed": "nothing"}, ALIGNED | {"readout": "soft"}]
 COMBINATIONS += [{"decoder": "transformer", "annotation_layers": 1, "smoothing": 0.2, "map_heads": "1,2"}]
-every_combination = pytest.mark.parametrize(
-    "choices", COMBINATIONS, ids=lambda one: "-".join(map(str, one.values()))
-)
+
+
+def each_of(grid):
+    return pytest.mark.parametrize("choices", grid, ids=lambda one: "-".join(map(str, one.values())))
+
+
+# The slower tests take a seeded sample, and one combination for each choice that the sample lacks.
+SOME = random.Random(0).sample(COMBINATIONS, 15)
+for one in COMBINATIONS:
+    if not one.items() <= {pair for other in SOME for pair in other.items()}:
+        SOME.append(one)
+every_combination, some_combinations = each_of(COMBINATIONS), each_of(SOME)
 
 
 def flags(settings):

@@ -13,7 +13,7 @@ from caption.config.keywords import Search
 from caption.config.settings import SearchSettings
 
 CALLS = {"data": "read_dataset", "eval": "evaluate"}
-PRINTING = {"help", "help_all", "json", "dump", "maps", "plugin"}
+PRINTING = {"help", "help_all", "json", "dump", "maps", "runners_up", "plugin"}
 
 
 def test_a_type_checker_sees_every_public_name_at_its_real_home():

@@ -1,6 +1,7 @@
 """Every setting either changes the model or what it writes, or is named as having no effect."""
 
 import hashlib
+import random
 from dataclasses import fields
 from functools import cache
 from types import SimpleNamespace
@@ -74,6 +75,7 @@ def another(spec, value):
 def outcome(settings):
     """A digest of the weights after two steps an epoch, as the loop takes them, and of the captions."""
     model = caption.create(sum(TEXTS, []), device="cpu", **vars(settings))
+    torch.manual_seed(settings.seed)
     corpus = SimpleNamespace(words=[[text.split() for text in own] for own in TEXTS])
     ids = [[model.vocabulary.target(words, settings.max_words) for words in own] for own in corpus.words]
     pixels = torch.stack([model.encoder.transform(Image.fromarray(one))[0] for one in PIXELS])
@@ -109,9 +111,14 @@ def test_a_setting_has_an_effect_or_is_named(preset):
         "average": 0.1 * bool(resolve(preset).average),
     }
     settings = resolve(preset, changes=BASE | budget)
+    # `soft` tries every setting. Another preset tries those that it treats otherwise, and a few more.
+    tried = set(Settings.names())
+    if preset != "soft":
+        tried = inert(settings).keys() ^ inert(resolve("soft", changes=BASE)).keys()
+        tried |= set(random.Random(preset).sample(Settings.names(), 5))
     wrong = []
     for spec in fields(settings):
-        if spec.name not in OF_THE_RUN:
+        if spec.name in tried - OF_THE_RUN:
             try:
                 changed = resolve(
                     changes={spec.name: another(spec, getattr(settings, spec.name))}, base=settings

@@ -49,7 +49,10 @@ def test_a_decoder_from_one_file_trains_resumes_loads_and_is_compared(run, runs,
     assert torch.tensor(line["extras"]["heads"]).shape == (len(line["words"]), 3, 16)
 
     run("compare", tmp_path / "gru", runs["soft"], "--data", scenes, "--out", tmp_path / "report.html")
-    assert re.search(r">decoder</th>\s*<td>gru</td><td>bahdanau", (tmp_path / "report.html").read_text())
+    assert re.search(
+        r">decoder</th>\s*<td><span>gru</span></td>\s*<td><span>bahdanau",
+        (tmp_path / "report.html").read_text(),
+    )
     TABLES["decoder"].added.clear()
     assert re.search("needs --decoder 'gru'.*gru.py.*--plugin", run(*describe[3:], code=1).err)
 

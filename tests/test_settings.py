@@ -6,7 +6,7 @@ import pytest
 from caption import PRESETS, CaptionError, CaptionWarning, Settings
 from caption.config.effect import inert
 from caption.config.options import flag
-from caption.config.presets import RECIPES
+from caption.config.presets import FINE_TUNING, RECIPES
 from caption.config.request import MECHANISM, Request, resolve
 
 
@@ -59,8 +59,8 @@ def test_a_start_keeps_all_of_its_model_and_nothing_of_its_training(preset):
     assert mechanism(settings) == mechanism(source) and settings.beam == 5
     assert (settings.encoder, settings.hidden_size) == (source.encoder, 16)
     assert (settings.epochs, settings.learning_rate, settings.dropout) == (
-        default.epochs,
-        default.learning_rate,
+        FINE_TUNING["epochs"],
+        FINE_TUNING["learning_rate"],
         default.dropout,
     )
 

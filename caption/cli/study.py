@@ -8,7 +8,7 @@ from caption.cli.compare import print_report
 from caption.cli.printing import print_line
 
 USAGE = "--data PATH --presets NAME... --seeds N... --out DIR"
-BRIEF = ("data", "split", "out", "presets", "seeds", "vary", "jobs", "columns", "device", "epochs")
+BRIEF = ("data", "split", "out", "presets", "seeds", "vary", "jobs", "device", "epochs")
 EXAMPLE = "caption study --data flickr8k --presets soft hard --seeds 0 1 2 --out runs/study"
 
 

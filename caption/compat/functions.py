@@ -33,6 +33,7 @@ from caption.model.state import Glimpse, Memory, State
 MOVED = {module: tuple(homes.split()) for module, homes in (GONE | KEPT).items()}
 ONEDNN = has_onednn()
 FOOTER, SHADE, GLOW, TITLE_LINES = 64, 0.3, 0.2, 4
+WARNING, ERROR = "warning: ", "error: "
 PER_WORD = ("embedding.weight", "vocabulary.weight", "vocabulary.bias")
 teach = renamed(compute_loss, done="progress")
 sampling_chance = renamed(hard.sampling_chance, done="progress")

@@ -96,6 +96,7 @@ KEPT = {
     "training.monitor": "scoring.diversity",
     "tasks.compare": "training.identity",
     "tasks.train": "training.phases",
+    "tasks.workers": "compat.functions",
 }
 RENAMED = {
     **{"Ops": "Backend", "TunedOps": "TunedBackend", "current": "backend", "unlowered": "autocast_off"},

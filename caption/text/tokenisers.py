@@ -86,7 +86,8 @@ def _join_words(words: Sequence[str]) -> str:
         if pieces and (
             word in treebank.CLITICS
             or piece in (")", "]", "}")
-            or pieces[-1] in ("(", "[", "{", "'t", "y'")
+            or pieces[-1] in ("'t", "y'")
+            or not pieces[-1].strip("([{")
             or (pieces[-1], word) in treebank.FUSED.values()
         ):
             closed = pieces[-1] + piece

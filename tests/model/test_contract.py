@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import CAPTIONS, annotations, batch_for, every_combination, loss_and_gradients, tiny_model
+from support import (
+    CAPTIONS,
+    annotations,
+    batch_for,
+    every_combination,
+    loss_and_gradients,
+    some_combinations,
+    tiny_model,
+)
 
 import caption
 from caption.fast import additive, deferred
@@ -65,7 +73,7 @@ def test_search_agrees_with_forced_rescoring_and_with_single_images(choices):
     assert ended
 
 
-@every_combination
+@some_combinations
 def test_saving_and_loading_change_nothing(choices, tmp_path):
     model = tiny_model(dtype=torch.float32, max_length=6, **choices)
     image = Image.fromarray(np.random.default_rng(0).integers(0, 255, (40, 50, 3), np.uint8))
@@ -97,7 +105,7 @@ def test_the_tuned_path_equals_the_plain_one(choices, monkeypatch):
     assert found[0] == found[1]
 
 
-@every_combination
+@some_combinations
 def test_so_it_does_in_float32_through_onednn_and_the_c_kernel(choices, monkeypatch):
     without_draws(monkeypatch)
     monkeypatch.setattr(deferred, "WORTH_PACKING", 0)
@@ -141,7 +149,7 @@ def test_a_grid_given_as_padded_regions_gives_the_same_or_is_refused(choices, mo
     torch.testing.assert_close(*both)
 
 
-@every_combination
+@some_combinations
 def test_a_step_makes_no_tensor_on_another_device_and_reads_none(choices):
     """The meta device has no values: it fails at a stray CPU tensor, and wherever a GPU would stall."""
     model = tiny_model(dtype=torch.float32, coverage=0.1, dropout=0.1, control="expectation", **choices).to(

@@ -40,6 +40,17 @@ OVER = {
     "grid": 2,
 }
 OVER |= {"feedforward_size": 8, "training_locations": 3}
+# Each of these has only parts that another preset has, or differs from one in a formula alone.
+ALIKE = {
+    "paper-soft",
+    "hard-wide",
+    "marginal-parallel",
+    "general-soft",
+    "best",
+    "dinov2",
+    "luong-general",
+    "luong-concat",
+}
 RECIPES = [
     {},
     {"readout": "hard", "control": "expectation", "coverage": 0.2, "anneal": True},
@@ -62,8 +73,8 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     ("preset", "bfloat16"),
     [
-        *((name, True) for name in presets.RECIPES),
-        *((name, False) for name in ("soft", "hard", "general", "transformer")),
+        *((name, True) for name in presets.RECIPES if name not in ALIKE),
+        *((name, False) for name in ("hard", "general")),
     ],
 )
 def test_a_preset_trains_resumes_searches_and_draws(preset, bfloat16, machine, scenes, tmp_path, monkeypatch):

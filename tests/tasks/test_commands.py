@@ -50,7 +50,7 @@ def test_eval_and_score_agree(run, runs, scenes, tmp_path):
     assert again.items() - {("data", str(alone))} <= scores.items() and "cider" in again
     output.write_text(json.dumps(json.loads(output.read_text())[:4]))
     assert "4 of the 6" in run("score", output, "--data", alone, *options).err
-    assert "not in the split 'val'" in run("score", output, "--data", alone, "--split", "val", code=1).err
+    assert "images/val-00000.png" in run("score", output, "--data", alone, "--split", "val", code=1).err
 
 
 def test_describe_goes_on_past_bad_images_and_writes_every_form(run, runs, scenes, tmp_path):
@@ -70,7 +70,7 @@ def test_describe_goes_on_past_bad_images_and_writes_every_form(run, runs, scene
         np.array(lines[0]["attention"]).shape == (len(lines[0]["words"]), 4, 4)
         and lines[0]["mode"] == "argmax"
     )
-    assert (len(list(out.iterdir())), len(list((out / "more").iterdir()))) == (5 + 2 + 1, 5)
+    assert (len(list(out.glob("[!.]*"))), len(list(out.glob("more/[!.]*")))) == (5 + 2 + 1, 5)
     assert Image.open(out / "=a $x$.attention.gif").n_frames >= len(lines[0]["words"])
     assert (out / "=a $x$.txt").read_text().strip() == lines[0]["caption"]
     with (out / "all.csv").open(encoding="utf-8-sig", newline="") as file:
@@ -104,7 +104,7 @@ def test_describe_attends_to_a_given_caption_and_keeps_a_users_text_file(run, ru
         ("eval {data}/regions.json --data {data}", "not a saved model"),
         ("eval {model} --data {data} --beam 1000000", "at most 1000"),
         ("eval {model} --data {data} --limit 0", "--limit"),
-        ("eval {model} --data {data} --output {data}/captions.jsonl", "left as it is"),
+        ("eval {model} --data {data} --output {data}/captions.jsonl", "inputs"),
         ("score {data}/regions.json --data {data}", "regions.json"),
         ("describe {tmp}/nowhere.jpg --model {model}", "nowhere.jpg"),
         ("describe {data}/regions.json --model {model}", "regions.json"),

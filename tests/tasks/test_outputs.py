@@ -49,6 +49,8 @@ OUTPUTS = {
         *("{}/best.safetensors", "{}/settings.json", "{}/metrics.jsonl", "{}/curves.png"),
         "{}/tensorboard/events.out.tfevents.1",
     ],
+    ("share {model}", "--out"): ["{}/best.safetensors", "{}/README.md"],
+    ("export {model} --max-length 2", "--out"): ["{}/describe.py", "{}/encoder.onnx"],
     ("demo --scenes 2 --epochs 1 --presets soft", "--out"): [
         "{}/scenes/captions.jsonl",
         "{}/soft/settings.json",

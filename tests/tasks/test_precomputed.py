@@ -388,6 +388,8 @@ def test_no_image_ever_reads_anothers_features(seed, tmp_path, monkeypatch):
         name: chance.sample(range(start, start + count), count)
         for name, start in (("file", 1), ("imgid", 0), ("cocoid", 3))
     }
+    tmp_path = tmp_path / "shelf"  # regions are sought beside the data, where other tests leave theirs
+    tmp_path.mkdir()
     splits = ["train"] * 4 + ["val"] * 2 + ["test"] * 3
     records = [
         {

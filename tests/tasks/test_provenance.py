@@ -93,7 +93,7 @@ def test_only_true_repeats_are_grouped_and_inert_settings_are_left_out(runs, sce
     other = caption.generate_scenes(tmp_path / "other", 22, 6, 6, seed=1)
     recipes = {
         "soft-s1": (scenes, {"radius": 9}),
-        "started": (scenes, {"init": runs["soft"]}),
+        "started": (scenes, {"init": runs["soft"], "preset": "soft"}),
         "elsewhere": (other, {}),
     }
     made = [

@@ -64,7 +64,7 @@ def test_shares_a_failure_and_a_second_run(scenes, tmp_path):
     assert [(group.name, group.seeds) for group in report.groups] == [("soft", [0, 1]), ("none", [0, 1])]
     assert (tmp_path / "report.md").read_text().splitlines()[
         2
-    ] == "| Model | BLEU-4 | CIDEr | Peak in region |"
+    ] == "| Model | BLEU-4 | CIDEr | Pointing, all words |"
     assert "soft minus none" in (tmp_path / "report.differences.tex").read_text()
     assert caption.study(scenes, tmp_path, **options).report is None
     assert times == {path: path.stat().st_mtime_ns for path in times}

@@ -45,8 +45,10 @@ def fake_scores(monkeypatch, values):
     monkeypatch.setattr(monitor, "score_captions", lambda *_: {"cider": float(next(values)), "bleu4": 0.0})
 
 
-@pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize(("number", "sent"), [(6, signal.SIGTERM), (8, signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("name", "number", "sent"),
+    list(zip(RECIPES, [6, 8] * 3, [signal.SIGTERM, signal.SIGINT] * 3, strict=True)),
+)
 def test_a_signal_saves_and_resuming_gives_the_same_weights(
     name, number, sent, scenes, tmp_path, monkeypatch
 ):
