@@ -28,7 +28,17 @@ from caption.text.vocabulary import END  # noqa: E402
 from caption.training.objective import Likelihood  # noqa: E402
 from caption.training.stepper import Stepper  # noqa: E402
 
-PRESETS = ("soft", "hard", "marginal", "marginal-parallel", "glimpse", "up-down", "adaptive", "transformer")
+PRESETS = (
+    "soft",
+    "hard",
+    "hard-wide",
+    "marginal",
+    "marginal-parallel",
+    "glimpse",
+    "up-down",
+    "adaptive",
+    "transformer",
+)
 IMAGES, LONGEST = 24, 20
 
 

@@ -166,10 +166,14 @@ def _search(
         stepped += len(rows)
         glimpses.append(replace(glimpse, log_prob=None, entropy=None, query=None))
         ended = ((words == END) | (time == settings.max_length - 1)) & (totals > -torch.inf)
-        endings.append(torch.stack([totals.masked_fill(~ended, -torch.inf), totals]).flatten(1))
+        endings += [totals.masked_fill(~ended, -torch.inf), totals]
         room = room - ended.view(images, settings.groups, -1).sum(2)
         totals = totals.masked_fill(ended, -torch.inf)
-    return torch.stack(links).cpu().numpy(), torch.stack(endings).cpu().numpy(), glimpses
+    return (
+        torch.stack(links).cpu().numpy(),
+        torch.stack(endings).view(len(links), 2, -1).cpu().numpy(),
+        glimpses,
+    )
 
 
 def _collect(
