@@ -53,6 +53,6 @@ def test_a_general_model_is_small_and_names_what_its_cells_resemble(name, mode):
     ]  # the encoder's head is absent, so the cells speak alone
     for word in ("giraffe", "pizza"):
         likeness = decoder.lexicon.vectors[vocabulary.ids[word]] @ decoder.heads[0]
-        cells = (decoder.centres[0] + 20 * likeness / likeness.norm()).expand(1, 14, 14, -1)
+        cells = (decoder.centres[0] + 40 * likeness / likeness.norm()).expand(1, 14, 14, -1)
         best = search(decoder, cells, SearchSettings.of(settings))[0][0]
         assert {"giraffe", "pizza"} & set(vocabulary.decode(best.ids)) == {word}

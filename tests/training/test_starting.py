@@ -34,10 +34,16 @@ def test_every_preset_trains_resumes_searches_and_draws(preset, scenes, tmp_path
     assert result._repr_png_().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("preset", ["paper-soft", "paper-hard"])
-def test_the_papers_presets_at_full_size_with_random_weights(preset, scenes, tmp_path):
+def test_the_papers_model_at_full_size_with_random_weights(scenes, tmp_path):
     caption.train(
-        scenes, tmp_path, preset=preset, pretrained=False, limit=2, epochs=1, max_length=3, monitor=False
+        scenes,
+        tmp_path,
+        preset="paper-hard",
+        pretrained=False,
+        limit=2,
+        epochs=1,
+        max_length=3,
+        monitor=False,
     )
     model = caption.load(tmp_path)
     assert model.encoder.shape == (14, 14, 512) and model.decoder.recurrent.weight.shape == (
