@@ -38,7 +38,7 @@ def test_a_bundled_model_is_a_small_decoder_that_writes_sentences(readout):
     ("name", "mode"),
     [(DEFAULT_MODEL, "marginal"), ("general-soft", "expectation"), ("general-hard", "argmax")],
 )
-def test_a_general_model_is_small_and_names_what_its_cells_resemble(name, mode):
+def test_a_general_model_is_small_and_names_what_its_features_resemble(name, mode):
     saved = read_checkpoint(find_model(name))
     settings, vocabulary = stored_settings(saved), stored_vocabulary(saved)
     assert saved.path.stat().st_size <= 10e6 and settings.encoder == PRESETS[name]["encoder"]
@@ -48,11 +48,12 @@ def test_a_general_model_is_small_and_names_what_its_cells_resemble(name, mode):
     assert decoder.modes[0] == mode
     # 0.1.0's default took these.
     assert name != DEFAULT_MODEL or {"argmax", "sample", "expectation"} <= set(decoder.modes)
-    decoder._summary = lambda _: decoder.centres[
-        1:2
-    ]  # the encoder's head is absent, so the cells speak alone
     for word in ("giraffe", "pizza"):
-        likeness = decoder.lexicon.vectors[vocabulary.ids[word]] @ decoder.heads[0]
-        cells = (decoder.centres[0] + 40 * likeness / likeness.norm()).expand(1, 14, 14, -1)
-        best = search(decoder, cells, SearchSettings.of(settings))[0][0]
+        vector = decoder.lexicon.vectors[vocabulary.ids[word]]
+        cell, whole = (
+            centre + 20 * torch.nn.functional.normalize(vector @ head, dim=0)
+            for centre, head in zip(decoder.centres, decoder.heads, strict=True)
+        )
+        decoder._summary = lambda _, whole=whole: whole[None]  # stands in for the encoder's pooling head
+        best = search(decoder, cell.expand(1, 14, 14, -1), SearchSettings.of(settings))[0][0]
         assert {"giraffe", "pizza"} & set(vocabulary.decode(best.ids)) == {word}
