@@ -52,7 +52,7 @@ def test_a_general_model_is_small_and_names_what_its_features_resemble(name, mod
         vector = decoder.lexicon.vectors[vocabulary.ids[word]]
         cell, whole = (
             centre + 20 * torch.nn.functional.normalize(vector @ head, dim=0)
-            for centre, head in zip(decoder.centres, decoder.heads, strict=True)
+            for centre, head in zip(decoder.centres[:2], decoder.heads, strict=True)
         )
         decoder._summary = lambda _, whole=whole: whole[None]  # stands in for the encoder's pooling head
         best = search(decoder, cell.expand(1, 14, 14, -1), SearchSettings.of(settings))[0][0]
